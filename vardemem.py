@@ -762,20 +762,21 @@ def find_project(folder: str, data_home: str) -> Project | None:
     return next((project for top in folders if (project := Project(top, data_home)).known_name()), None)
 
 
-def git_identity(config_files: Iterable[str], folder: str) -> str:
-    """The user's name in git. Starting git costs more than a page does, so it is asked only if a file has includes."""
-    name = ""
+def git_identity(config_files: Iterable[str], folder: str) -> list[str]:
+    """The user's name and address in git. Starting git costs more than a page, so only a hard file is left to it."""
+    found = {"name": "", "email": ""}
     for content in map(read_optional, config_files):
         if "[include" in content.lower() or "\\" in content:
-            return run_git(folder, "config", "user.name").strip()
+            found = {key: run_git(folder, "config", "user." + key).strip() for key in found}
+            break
         section = ""
         for line in map(str.strip, content.split("\n")):
             key, _, value = line.partition("=")
             if line.startswith("["):
                 section = line.lower().partition("]")[0]
-            elif section == "[user" and key.strip().lower() == "name":
-                name = value.split("#")[0].split(";")[0].strip().strip('"')
-    return name
+            elif section == "[user" and key.strip().lower() in found:
+                found[key.strip().lower()] = value.split("#")[0].split(";")[0].strip().strip('"')
+    return [value for value in found.values() if value]
 
 
 # ======================================================================================================================
@@ -888,5 +889,1136 @@ def make_project_store(project: Project) -> str:
         make_store(os.path.join(project.data_home, name))
         project.claim(name)
     return name
+
+
+# ======================================================================================================================
+# Task state: what the entries about one task or cycle add up to
+# ======================================================================================================================
+
+STATUSES = ("in-progress", "in-review", "ready", "todo", "blocked", "backlog", "done")  # as they matter to a session
+PRIORITIES = ("critical", "high", "medium", "low")
+TASK_FIELDS: dict[str, str | tuple[str, ...]] = {  # the kind of each field's value, or the values that it may have
+    "status": STATUSES,
+    "priority": PRIORITIES,
+    "type": ("feature", "bug", "chore", "spike", "enabler"),
+    **dict.fromkeys(("title", "description", "assignee", "blocked_reason", "recurrence_rule", "owner_id"), "text"),
+    **dict.fromkeys(("reviewer_id", "task_context", "task_context_summary", "user_notes"), "text"),
+    **dict.fromkeys(("reasoning", "actor"), "text"),
+    **dict.fromkeys(("tags", "evidence", "validation_steps", "acceptance_criteria"), "texts"),
+    **dict.fromkeys(("estimate_hours", "subtask_order", "impact_score", "github_issue_number"), "number"),
+    **dict.fromkeys(("due_at", "deleted_at"), "time"),
+    **dict.fromkeys(("depends_on", "blocked_by"), "tasks"),
+    "parent_id": "task",
+    "cycle_id": "cycle",
+    "related_decisions": "decisions",
+}
+CYCLE_FIELDS: dict[str, str | tuple[str, ...]] = {
+    "name": "text",
+    "goal": "text",
+    "appetite": ("small", "medium", "large"),
+    "start_at": "time",
+}
+REFERENCE_FIELDS = ("depends_on", "blocked_by", "parent_id", "cycle_id")  # these hold keys, and are shown as labels
+
+# An entry about a task has `data` with: `key`, the id of the entry that made the task (absent in that entry itself);
+# `number`, when it claims one; and `set`, the fields that it changes. Cycles work the same way.
+
+
+def task_key(entry: Entry) -> str:
+    return str(entry.data.get("key", entry.id))
+
+
+def task_label(kind: str, number: int) -> str:
+    return f"{kind.upper()}-{number:03}"
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def is_open(task: Data) -> bool:
+    return task.get("status") != "done" and not task.get("deleted_at")
+
+
+def holds(kind: str | tuple[str, ...], value: object) -> bool:
+    """Whether a stored value suits its field. A journal can be edited or imported, so the fold trusts none."""
+    if isinstance(kind, tuple):
+        return value in kind
+    if kind in ("texts", "tasks"):
+        return isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return isinstance(value, {"number": (int, float), "decisions": (list,)}.get(kind, (str,)))
+
+
+def patch_task(task: Data, changes: Data) -> None:
+    for name, value in changes.items():
+        if name in ("id", "key") or (name in TASK_FIELDS and not holds(TASK_FIELDS[name], value)):
+            continue
+        if name == "task_context" and task.get(name):
+            task[name] += "\n" + value
+        elif value in ("", []) and name != "title":
+            task.pop(name, None)
+        else:
+            task[name] = value
+
+
+def fold_task(entries: list[Entry]) -> tuple[Data, int, int] | None:
+    """A task's fields, the number that it last claimed, and when. Nothing, if the entry that made it is missing."""
+    entries = sorted(entries, key=lambda entry: "key" in entry.data)  # another clone's clock may have been behind
+    if not entries or "key" in entries[0].data:
+        return None
+    task: Data = {"title": headline(entries[0].text), "status": "todo", "priority": "medium"}
+    task = task if entries[0].type == "task" else {"name": task["title"]}
+    number, claimed = 1, entries[0].instant
+    for entry in entries:
+        if isinstance(entry.data.get("set"), dict):
+            patch_task(task, entry.data["set"])
+        if type(entry.data.get("number")) is int and 0 < entry.data["number"] < 10**9:
+            number, claimed = entry.data["number"], entry.instant
+    for name, entry in (("created_at", entries[0]), ("updated_at", entries[-1])):
+        task[name] = f"{entry.day}T{entry.time[:8]}{entry.time[-6:]}"
+    return task, number, claimed
+
+
+def task_rank(task: Data) -> int:
+    """Work under way comes first, then what can start, by priority, then what cannot."""
+    status = STATUSES.index(task.get("status", "todo"))
+    stage = 2 if status == STATUSES.index("todo") else status
+    return stage * 100 + PRIORITIES.index(task.get("priority", "medium")) * 10 + status
+
+
+# ======================================================================================================================
+# Rule files: the format of an approved rule
+# ======================================================================================================================
+
+SCOPES = ("workspace", "agent", "workflow", "mission", "user", "object")  # in the order in which they get room
+GRADES = ("mandatory", "important", "advisory")
+RULE_KINDS = ("preference", "knowledge", "procedure")
+RULE_LIMIT = 4000
+RULE_NOTES = ("id", "approved_by", "approved_at", "replaces", "title", "name", "description")  # keys that set nothing
+YES_OR_NO = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def split_list(value: str | Iterable[str]) -> list[str]:
+    """The distinct items of comma-separated lists."""
+    items = (item.strip() for text in ([value] if isinstance(value, str) else value) for item in text.split(","))
+    return list(dict.fromkeys(filter(None, items)))
+
+
+def plain_name(name: str) -> str:
+    """A tag or a name as it is compared."""
+    return one_line(name).lstrip("#").casefold()
+
+
+def split_front_matter(content: str) -> tuple[dict[str, str], str]:
+    """The `key: value` lines between two rules of dashes, and the text after them. Lists become comma-separated."""
+    content = content.replace("\r\n", "\n").strip()
+    lines = content.split("\n")
+    marks = [number for number, line in enumerate(lines) if line.rstrip() == "---"]
+    if marks[:1] != [0]:
+        return {}, content
+    if len(marks) < 2:
+        raise Refusal("its front matter has no closing --- line")
+    matter: dict[str, str] = {}
+    key = ""
+    for line in map(str.strip, lines[1 : marks[1]]):
+        if key and line.startswith("- "):
+            matter[key] += "," + line[2:].strip("\"' ")
+        elif ":" in line and not line.startswith("#"):
+            key, _, value = line.partition(":")
+            key = key.strip().lower()
+            matter[key] = value.strip().strip("\"'")
+        elif line and not line.startswith("#"):
+            matter[key] = f"{matter.get(key, '')} {line}"
+    return matter, "\n".join(lines[marks[1] + 1 :]).strip()
+
+
+def matter_list(value: str) -> list[str]:
+    return split_list(item.strip("\"'[] ") for item in value.split(","))
+
+
+def parse_scope(text: str) -> str:
+    kind, _, name = (text.replace("-", ":", 1) if text.partition("-")[0].lower() in SCOPES else text).partition(":")
+    kind, name = kind.strip().lower(), plain_name(name)
+    if kind not in SCOPES or (kind == "workspace") == bool(name) or size(name) > 80:
+        options = ", ".join(scope + ":NAME" for scope in SCOPES[1:])
+        raise Refusal(f"{clip(text, 60)!r} is not a scope. Use workspace, or one of: {options}.")
+    return f"{kind}:{name}" if name else kind
+
+
+def scope_folder(scope: str) -> str:
+    """A scope as a folder name that every file system can hold."""
+    return "".join(f"%{ord(char):02X}" if char in '%/\\:*?"<>|' else char for char in scope.replace(":", "-", 1))
+
+
+def parse_rule(folder: str, name: str, content: str) -> Data:
+    """The rule in the file `name` of the scope folder `folder`."""
+    scope = parse_scope(re.sub("%([0-7][0-9A-F])", lambda match: chr(int(match[1], 16)), folder) if "%" in folder else folder)
+    matter, body = split_front_matter(content)
+    for key in matter.keys() - {"kind", "grade", "importance", "tags", "pin", "pinned", "scope", *RULE_NOTES}:
+        raise Refusal(f"{key!r} is not a known key. Use kind, grade, tags and pinned")
+    if matter.get("scope") and parse_scope(matter["scope"]) != scope:
+        raise Refusal("it names a scope other than its folder's. Move the file, or delete that line")
+    if "\0" in body or "\ufffd" in body:
+        raise Refusal("it is not UTF-8. Save it as UTF-8")
+    if not body or size(body) > RULE_LIMIT or "\n>>>>>>> " in body:
+        raise Refusal(f"its text must be 1 to {RULE_LIMIT:,} bytes, with no merge conflict")
+    stem = name.rpartition(".")[0]
+    return {
+        "id": one_line(matter.get("id") or (stem if scope == "workspace" else f"{folder}/{stem}")),
+        "body": body,
+        "pinned": YES_OR_NO[choose(matter.get("pinned") or matter.get("pin") or "no", YES_OR_NO, "value of pinned")],
+        "importance": choose(matter.get("grade") or matter.get("importance") or "important", GRADES, "grade"),
+        "kind": choose(matter.get("kind") or "procedure", RULE_KINDS, "kind"),
+        "scope": scope,
+        "tags": [plain_name(tag) for tag in matter_list(matter.get("tags", ""))],
+    }
+
+
+def format_rule(rule: Data, notes: Data) -> str:
+    matter = {"id": rule["id"], "kind": rule["kind"], "grade": rule["importance"], "tags": ", ".join(rule["tags"])}
+    matter.update(pinned="yes" if rule["pinned"] else "no", **notes)
+    lines = [f"{key}: {one_line(str(value))}".rstrip() for key, value in matter.items()]
+    return "\n".join(["---", *lines, "---", rule["body"], ""])
+
+
+# ======================================================================================================================
+# Spine lines: which days share a line, what a line says without a summary, and the format of a summary
+# ======================================================================================================================
+
+LINE_LIMIT = 200
+LEAST_BUDGET = 12
+
+
+def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
+    """Slices of the sorted day numbers, one for each spine line, oldest first.
+
+    Blocks are aligned to the calendar, not to positions in the diary, so a back-dated day moves no other block.
+    """
+    import bisect
+    import heapq
+
+    if len(days) <= budget:
+        return [(at, at + 1) for at in range(len(days))]
+    singles = [(len(days) - 1, len(days))]
+    blocks: list[tuple[float, int, int, int]] = []  # a heap: the widest for its age comes first
+
+    def add(start: int, end: int) -> None:
+        width = 1 << (days[start] ^ days[end - 1]).bit_length()  # the least aligned block that holds them
+        if width == 1:
+            singles.append((start, end))
+        else:
+            heapq.heappush(blocks, (-width / (days[-1] - days[start] // width * width), -start, end, width))
+
+    add(0, len(days) - 1)
+    while blocks:
+        _, negated, end, width = blocks[0]
+        start = -negated
+        middle = bisect.bisect_left(days, days[start] // width * width + width // 2, start, end)
+        cuts = list(range(start, end + 1)) if width <= 4 else [start, middle, end]
+        if len(singles) + len(blocks) + len(cuts) - 2 > budget:
+            break
+        heapq.heappop(blocks)
+        for pair in zip(cuts, cuts[1:]):
+            add(*pair)
+    return sorted(singles + [(-negated, end) for _, negated, end, _ in blocks])
+
+
+def entry_weight(entry: Entry) -> int:
+    """How much an entry's headline deserves its day's line."""
+    if entry.fields.get("automatic") or entry.fields.get("redacted"):
+        return 0
+    weight: int = entry.fields.get("importance", 4 if entry.type == "decision" else 3)
+    return weight
+
+
+def join_headlines(ranked: Sequence[tuple[int, int, str]], total: int) -> str:
+    """One line from (weight, position, text), best first, with a count of the entries that it leaves out."""
+    room = LINE_LIMIT - (len(f" (+{total:,} more)") if total > 1 else 0)
+    chosen: dict[str, tuple[int, int]] = {}
+    shown = 0
+    for weight, position, text in ranked:
+        line = headline(text, room if total == 1 or chosen else 130)
+        if line not in chosen:
+            if line.endswith("…") and room < 60:
+                break
+            chosen[line] = (-weight, position)
+            room -= size(line) + 2
+        shown += 1
+    line = "; ".join(sorted(chosen, key=chosen.__getitem__))
+    return line + (f" (+{total - shown:,} more)" if total > shown else "")
+
+
+def format_summary(span: str, version: str, text: str, instant: int, author: str) -> str:
+    """A line of a spine file. With no text it crosses out the earlier lines of its version."""
+    line = f"{span}: {text}" if text else f"~~{span}~~"
+    return f"- {line} <!-- {version} {instant} {one_line(author).replace('<!--', '').replace('>', '')} -->\n"
+
+
+def parse_summary(line: str) -> tuple[str, str, int, str, str] | None:
+    """The version, range, instant, text and author of a line of a spine file."""
+    start, _, comment = line.rstrip().rpartition(" <!-- ")
+    words = comment.removesuffix("-->").split(" ", 2)
+    if not (start.startswith("- ") and line.rstrip().endswith("-->") and len(words) == 3) or "\0" in line:
+        return None
+    span, _, text = start[2:].partition(": ")
+    sound = words[1].isdecimal() and len(words[1]) < 19
+    return (words[0], span.strip("~"), int(words[1]), clip(one_line(text), LINE_LIMIT), words[2].strip()) if sound else None
+
+
+# ======================================================================================================================
+# The index: a SQLite copy of the store's files, brought up to date before it is read
+# ======================================================================================================================
+
+SCHEMA = """
+CREATE TABLE folders (folder TEXT PRIMARY KEY, stamp INT) WITHOUT ROWID;
+CREATE TABLE files (folder TEXT, name TEXT, stamp INT, day TEXT, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+CREATE INDEX files_by_day ON files (day);
+CREATE TABLE problems (source TEXT, path TEXT, line INT, problem TEXT);
+CREATE TABLE entries (n INTEGER PRIMARY KEY, id TEXT, day TEXT, time TEXT, type TEXT, instant INT, actor TEXT,
+    weight INT, fields TEXT, text TEXT);
+CREATE INDEX entries_by_id ON entries (id);
+CREATE INDEX entries_by_type ON entries (type, instant) WHERE type != 'note';
+CREATE TABLE marks (n INT, kind TEXT, value TEXT, PRIMARY KEY (n, kind, value)) WITHOUT ROWID;
+CREATE INDEX marks_by_value ON marks (kind, value);
+CREATE TABLE days (day INTEGER PRIMARY KEY, digest INT, weight INT);
+CREATE TABLE day_lines (day INTEGER PRIMARY KEY, line TEXT, best TEXT);
+CREATE TABLE summaries (path TEXT, version TEXT, span TEXT, instant INT, text TEXT, author TEXT);
+CREATE INDEX summaries_by_version ON summaries (version);
+CREATE TABLE tasks (key TEXT PRIMARY KEY, kind TEXT, claim INT, claimed INT, number INT, open INT, rank INT,
+    status TEXT, title TEXT, fields TEXT);
+CREATE INDEX tasks_by_number ON tasks (kind, number);
+CREATE INDEX tasks_by_rank ON tasks (kind, open, rank, number);
+CREATE INDEX tasks_moved ON tasks (kind) WHERE number != claim;
+CREATE TABLE task_references (key TEXT, field TEXT, other TEXT, PRIMARY KEY (key, field, other)) WITHOUT ROWID;
+CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, id TEXT, scope TEXT, kind TEXT, importance TEXT, pinned INT,
+    tags TEXT, unreviewed INT, body TEXT) WITHOUT ROWID;
+CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
+"""
+SCHEMA_VERSION = 1  # raise it whenever the schema or anything derived into it changes
+DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
+STANDS = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
+
+
+def sql_list(values: Iterable[str | int]) -> str:
+    """Our own constants and numbers as a list in SQL. Never for a user's text."""
+    return "(" + ", ".join(map(repr, values)) + ")"
+
+
+def rows_of_days(first: int, last: int) -> tuple[int, int]:
+    return first << DAY_SHIFT, ((last + 1) << DAY_SHIFT) - 1
+
+
+def stamp_files(folder: str) -> dict[str, int]:
+    """A number for each file in a folder that changes whenever the file does. Subfolders have 0."""
+    stamps = {}
+    try:
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        return {}
+    try:
+        for name in os.listdir(handle):
+            if name[0] != ".":
+                try:
+                    facts = os.stat(name, dir_fd=handle)
+                    stamps[name] = 0 if facts[0] & 0o040000 else facts.st_ctime_ns + facts[6]
+                except FileNotFoundError:
+                    continue
+    finally:
+        os.close(handle)
+    return stamps
+
+
+def scan_store(store: Store) -> dict[str, dict[str, int]]:
+    """The stamps of all files that the index is made from, by folder."""
+    folders = [*(os.path.join(store.root, name) for name in ("journal", "spine", "rules")), store.preferences]
+    scan = {}
+    for folder in folders:
+        scan[folder] = stamp_files(folder)
+        if 0 in scan[folder].values() and folder.count("/") < store.root.count("/") + 20:
+            folders += [os.path.join(folder, name) for name, stamp in scan[folder].items() if not stamp]
+    return scan
+
+
+def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[tuple[str, int, str]]]:
+    """A day's entries in order of instant, each once, and the (path, line, problem) of any damage."""
+    entries: dict[str, Entry] = {}
+    problems = []
+    for path in sorted(paths):
+        try:
+            file = DayFile(day, read_text(path))
+        except OSError as error:
+            problems.append((path, 0, f"it cannot be read ({error.strerror}). Check its permissions"))
+            continue
+        problems += [(path, *problem) for problem in file.problems]
+        for entry in file.entries:
+            if entry.id not in entries or entry.fields.get("redacted"):
+                entries[entry.id] = entry
+    return sorted(entries.values(), key=lambda entry: entry.instant), problems
+
+
+def plain_words(text: str) -> str:
+    """A text with the differences that do not change its meaning taken out: case, spacing, the last full stop."""
+    return " ".join(text.casefold().split()).rstrip(".!")
+
+
+def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
+    """The (kind, value) pairs by which an entry can be looked up."""
+    fields, data = entry.fields, entry.data
+    yield from (("tag", plain_name(tag)) for tag in fields.get("tags", ()))
+    yield from (("entity", plain_name(name)) for name in fields.get("entities", ()))
+    for link in fields.get("links", ()):
+        yield link.partition(":")[::2]
+    if "[[" in entry.text:
+        yield from (("mentions", plain_name(title)) for title in re.findall(r"\[\[([^][|#\n]{1,200})[^][\n]{0,200}]]", entry.text))
+    if entry.type in ("task", "cycle"):
+        yield "task", task_key(entry)
+    elif entry.type in ("fact", "skill", "correction"):
+        yield "says", checksum(plain_words(entry.text))
+    elif entry.type == "message":
+        yield "to", plain_name(str(data.get("to", "")))
+    elif entry.type == "ack":
+        yield from (("read", f"{id} {plain_name(fields.get('actor', ''))}") for id in as_list(data.get("messages")))
+    yield from (("applied", str(mark)) for mark in as_list(data.get("applied")))
+    if "session" in fields and (entry.type in DIARY_TYPES or "applied" in data):
+        yield "session", fields["session"]
+
+
+class Loader:
+    """One transaction that copies the changed files into the index."""
+
+    def __init__(self, db: sqlite3.Connection, store: Store, forget_search: Callable[[int, int], None]) -> None:
+        self.db, self.store, self.forget_search = db, store, forget_search
+        self.marked: dict[str, set[str]] = {"supersedes": set(), "task": set()}  # what the changed entries point at
+
+    def changes(self, folder: str) -> Iterator[tuple[str, str, int | None, str]]:
+        """The (folder, name, stamp, day) of each file that differs from its copy. One that is gone has no stamp."""
+        stamps = {name: stamp for name, stamp in stamp_files(folder).items() if stamp and name == well_formed(name)}
+        known = dict(self.db.execute("SELECT name, stamp FROM files WHERE folder = ?", (folder,)))
+        in_journal = (folder + "/").startswith(self.store.root + "/journal/")
+        for name in {name for name, _ in stamps.items() ^ known.items()}:
+            dated = in_journal and name.lower().endswith(".md") and is_day(name[:10])
+            yield folder, name, stamps.get(name), name[:10] if dated else ""
+
+    def load(self, folders: Iterable[str], deadline: float, progress: Callable[[str, int, int], None]) -> bool:
+        """Rules and summaries first, then the newest days. Returns whether all were loaded before the deadline."""
+        by_day: dict[str, list[tuple[str, str, int | None, str]]] = {}
+        for folder in folders:
+            for change in self.changes(folder):
+                by_day.setdefault(change[3], []).append(change)
+        days, loaded = sorted(by_day, key=lambda day: day or "A", reverse=True), []
+        for day in days:
+            if loaded and time.monotonic() > deadline:
+                break
+            self.db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?)", by_day[day])
+            self.db.execute("DELETE FROM files WHERE day = ? AND stamp IS NULL", (day,))
+            if day:
+                self.load_day(day)
+            else:
+                for folder, name, stamp, _ in by_day[day]:
+                    self.load_file(os.path.join(folder, name), stamp is not None)
+            loaded.append(day)
+            progress("Indexing days", len(loaded), len(days))
+        for id in self.marked["supersedes"]:
+            for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
+                self.describe_day(n >> DAY_SHIFT)
+        self.fold_tasks(self.marked["task"])
+        return len(loaded) == len(days)
+
+    def report(self, source: str, problems: Iterable[tuple[str, int, str]]) -> None:
+        self.db.execute("DELETE FROM problems WHERE source = ?", (source,))
+        self.db.executemany("INSERT INTO problems VALUES (?, ?, ?, ?)", [(source, *row) for row in problems])
+
+    def load_file(self, path: str, exists: bool) -> None:
+        """Any file but a day's: a file of summaries, a rule, or one that is out of place."""
+        area = os.path.relpath(path, self.store.root).partition("/")[0]
+        problems = []
+        self.db.execute(f"DELETE FROM {'summaries' if area == 'spine' else 'rules'} WHERE path = ?", (path,))
+        try:
+            if not exists or path.endswith(("~", ".tmp", ".orig", ".bak", "#")):
+                pass
+            elif area == "journal" or not path.lower().endswith(".md"):
+                raise Refusal("it is not read. Name it " + ("YYYY-MM-DD.md" if area == "journal" else "NAME.md"))
+            elif area == "spine":
+                for number, line in enumerate(read_text(path).split("\n"), 1):
+                    if summary := parse_summary(line):
+                        self.db.execute("INSERT INTO summaries VALUES (?, ?, ?, ?, ?, ?)", (path, *summary))
+                    elif line.strip():
+                        problems.append((path, number, "a damaged summary was skipped. Delete the line"))
+            else:
+                self.load_rule(path, unreviewed=area != "rules")
+        except (Refusal, OSError) as error:
+            problems.append((path, 0, explain(error).rstrip(".")))
+        self.report(path, problems)
+
+    def load_rule(self, path: str, unreviewed: bool) -> None:
+        top = self.store.preferences if unreviewed else self.store.root + "/rules"
+        folder, slash, name = os.path.relpath(path, top).partition("/")
+        if not slash:
+            raise Refusal("it is in no scope's folder. Move it into rules/workspace/")
+        rule = parse_rule(folder, name, read_text(path))
+        if unreviewed:  # whatever the file claims, nobody has approved it
+            rule.update(pinned=False, importance="advisory", kind="preference")
+            if not rule["scope"].startswith("user:"):
+                raise Refusal("an unreviewed preference can only be a user's. Delete it")
+        scope = SCOPES.index(rule["scope"].partition(":")[0])
+        rank = (not rule["pinned"]) * 1000 + GRADES.index(rule["importance"]) * 100 + scope * 10 + unreviewed
+        row = {**rule, "path": path, "rank": rank, "tags": ",".join(rule["tags"]), "unreviewed": unreviewed}
+        columns = ":path, :rank, :id, :scope, :kind, :importance, :pinned, :tags, :unreviewed, :body"
+        self.db.execute(f"INSERT INTO rules VALUES ({columns})", row)
+
+    def load_day(self, day: str) -> None:
+        """Replace a day's rows from the first that differs. After an append, that is only the new ones."""
+        paths = self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))
+        entries, problems = read_day(day, [path for (path,) in paths])
+        self.report(day, problems)
+        number = day_number(day)
+        first, last = rows_of_days(number, number)
+        rows = [
+            (n, e.id, day, e.time, e.type, e.instant, plain_name(e.fields.get("actor", "")), entry_weight(e))
+            + (json.dumps(e.fields) if e.fields else "{}", e.text)
+            for n, e in enumerate(entries, first)
+        ]
+        old = self.db.execute("SELECT * FROM entries WHERE n BETWEEN ? AND ?", (first, last)).fetchall()
+        same = next((at for at, pair in enumerate(zip(old, rows)) if pair[0] != pair[1]), min(len(old), len(rows)))
+        stale = (first + same, last)
+        marks = [(n, *mark) for n, e in enumerate(entries[same:], stale[0]) for mark in entry_marks(e)]
+        for _, kind, value in marks + self.db.execute("SELECT * FROM marks WHERE n BETWEEN ? AND ?", stale).fetchall():
+            if kind in self.marked:
+                self.marked[kind].add(value)
+        if same < len(old):
+            self.forget_search(*stale)
+            self.db.execute("DELETE FROM entries WHERE n BETWEEN ? AND ?", stale)
+            self.db.execute("DELETE FROM marks WHERE n BETWEEN ? AND ?", stale)
+        self.db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows[same:])
+        self.db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?)", marks)
+        earliest = "ON CONFLICT (day) DO UPDATE SET start = min(start, excluded.start)"
+        self.db.execute(f"INSERT INTO unsearched VALUES (?, ?) {earliest}", (number, stale[0]))
+        self.describe_day(number)
+
+    def describe_day(self, day: int) -> None:
+        """Work out a day's digest and line, from the entries that still stand."""
+        rows = self.db.execute(
+            f"SELECT weight, n, text, id, type IN {sql_list(DIARY_TYPES)}, {STANDS} FROM entries"
+            f" WHERE n BETWEEN ? AND ? AND type NOT IN {sql_list(QUIET_TYPES)} ORDER BY weight DESC, n DESC",
+            rows_of_days(day, day),
+        ).fetchall()
+        if not rows:
+            self.db.execute("DELETE FROM days WHERE day = ?", (day,))
+            return
+        diary = [row for row in rows if row[4] and row[5]]
+        shown = diary or [row for row in rows if row[5]] or [(0, 0, "(corrected later)")]
+        digest = sum(zlib.crc32((row[3] + row[2]).encode()) for row in diary)
+        weight = diary[0][0] * 1000 + min(len(diary), 999) if diary else 0
+        line = join_headlines([row[:3] for row in shown[:20]], len(shown))
+        self.db.execute("REPLACE INTO days VALUES (?, ?, ?)", (day, digest, weight))
+        self.db.execute("REPLACE INTO day_lines VALUES (?, ?, ?)", (day, line, headline(shown[0][2])))
+
+    def fold_tasks(self, keys: set[str]) -> None:
+        for key in keys:
+            self.db.execute("DELETE FROM tasks WHERE key = ?", (key,))
+            self.db.execute("DELETE FROM task_references WHERE key = ?", (key,))
+            history = entries_from(self.db.execute(f"{SELECT_ENTRIES} {marked('task')} ORDER BY instant, n", (key,)))
+            if folded := fold_task(history):
+                task, claim, claimed = folded
+                kind, title = "task" if "status" in task and "title" in task else "cycle", task.get("title", "")
+                row = (key, kind, claim, claimed, claim, is_open(task), task_rank(task), task.get("status"))
+                values = (*row, plain_words(title), json.dumps(task))
+                self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+                references = [(key, name, other) for name in REFERENCE_FIELDS for other in as_list(task.get(name))]
+                self.db.executemany("INSERT OR IGNORE INTO task_references VALUES (?, ?, ?)", references)
+        if keys:
+            self.settle_numbers()
+
+    def settle_numbers(self) -> None:
+        """When clones claimed one number, the earlier claim keeps it and each later one gets the next that is free."""
+        self.db.execute("UPDATE tasks SET number = claim WHERE number != claim")
+        shared = "SELECT kind, number FROM tasks GROUP BY kind, number HAVING count(*) > 1"
+        for kind, number in self.db.execute(shared).fetchall():
+            rivals = "SELECT key FROM tasks WHERE kind = ? AND number = ? ORDER BY claimed, key LIMIT -1 OFFSET 1"
+            for (key,) in self.db.execute(rivals, (kind, number)).fetchall():
+                free = "SELECT max(number) + 1 FROM tasks WHERE kind = ?"
+                self.db.execute(f"UPDATE tasks SET number = ({free}) WHERE key = ?", (kind, key))
+
+
+SELECT_ENTRIES = "SELECT type, text, fields, day, time, id FROM entries WHERE"
+
+
+def marked(kind: str) -> str:
+    """A condition on entries, with one parameter: the value of the mark."""
+    return f"n IN (SELECT n FROM marks WHERE kind = '{kind}' AND value = ?)"
+
+
+def of_type(kind: str) -> str:
+    """A condition on entries, spelt so that SQLite can use the partial index."""
+    return f"type = '{kind}'" + " AND type != 'note'" * (kind != "note")
+
+
+def entries_from(rows: Iterable[Sequence[Any]]) -> list[Entry]:
+    return [Entry(kind, text, json.loads(fields), day, clock, id) for kind, text, fields, day, clock, id in rows]
+
+
+class Index:
+    """Answers about a store. If the file on disk is damaged it is made again, and if it cannot be used, so is one
+    in memory: the answers are the same."""
+
+    def __init__(self, store: Store, patience: float, deadline: float, progress: Callable[[str, int, int], None]) -> None:
+        self.store, self.patience, self.deadline, self.progress = store, patience, deadline, progress
+        self.path = os.path.join(store.root, "local", "index.sqlite")
+        self.trouble: list[str] = []  # why the file on disk had to be given up
+        self.in_memory = not store.exists
+        self.complete = True
+        self.upkeep: list[Callable[[Index], None]] = [Index.catch_up]  # what makes a fresh database current
+        self.db: sqlite3.Connection = None  # type: ignore[assignment]
+        self.attempt(lambda: None)
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        import sqlite3
+
+        while True:
+            try:
+                if self.db is None:
+                    self.connect()
+                return action()
+            except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+                if self.in_memory:
+                    raise
+                self.close()
+                unusable = any(word in str(error) for word in ("locked", "readonly", "unable to open", "full", "I/O"))
+                self.in_memory = unusable or bool(self.trouble) or not os.access(os.path.dirname(self.path), os.W_OK)
+                self.trouble.append(str(error))
+                if not self.in_memory:
+                    self.delete()
+
+    def connect(self) -> None:
+        import sqlite3
+
+        try:
+            path = ":memory:" if self.in_memory else self.store.local("index.sqlite")
+        except OSError as error:
+            raise sqlite3.OperationalError(f"unable to open: {error}") from None
+        self.db = sqlite3.connect(path, timeout=self.patience, isolation_level=None)
+        self.db.execute("PRAGMA synchronous = OFF")
+        if self.db.execute("PRAGMA user_version").fetchone()[0] != SCHEMA_VERSION:
+            self.db.execute("BEGIN IMMEDIATE")
+            if self.db.execute("PRAGMA user_version").fetchone()[0] != SCHEMA_VERSION:
+                for statement in [*SCHEMA.split(";"), f"PRAGMA user_version = {SCHEMA_VERSION}"]:
+                    self.db.execute(statement)  # an index of another version fails here, and is made again
+            self.db.execute("COMMIT")
+        for step in self.upkeep:
+            step(self)
+
+    def catch_up(self) -> None:
+        stamps = {folder: hash(tuple(files.values())) for folder, files in scan_store(self.store).items()}
+        known = dict(self.db.execute("SELECT folder, stamp FROM folders"))
+        if stamps == known:
+            return
+        changed = {folder for folder, _ in stamps.items() ^ known.items()}
+        self.db.execute("BEGIN IMMEDIATE")
+        self.complete = Loader(self.db, self.store, self.forget_search).load(changed, self.deadline, self.progress)
+        for folder in changed:
+            self.db.execute("REPLACE INTO folders VALUES (?, ?)", (folder, stamps.get(folder, 0) * self.complete))
+            if self.complete and folder not in stamps:
+                self.db.execute("DELETE FROM folders WHERE folder = ?", (folder,))
+        self.db.execute("COMMIT")
+
+    def forget_search(self, first: int, last: int) -> None:
+        pass
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        rows: list[Any] = self.attempt(lambda: self.db.execute(query, values).fetchall())
+        return rows
+
+    def value(self, query: str, *values: object) -> Any:
+        rows = self.rows(query, *values)
+        return rows[0][0] if rows else None
+
+    def entries(self, condition: str, *values: object) -> list[Entry]:
+        entries: list[Entry] = self.attempt(lambda: entries_from(self.db.execute(f"{SELECT_ENTRIES} {condition}", values)))
+        return entries
+
+    def latest(self, kind: str, count: int = 1) -> list[Entry]:
+        order = "n DESC" if kind == "note" else "instant DESC, n DESC"
+        return self.entries(f"{of_type(kind)} AND {STANDS} ORDER BY {order} LIMIT ?", count)
+
+    def entry(self, id: str) -> Entry:
+        """The entry with this id, or with the only id that starts so."""
+        start = id.strip().lower()
+        found = self.entries("id >= ? AND id < ? LIMIT 2", start, start + "g") if len(start) >= 4 else []
+        if not found or found[0].id != found[-1].id:
+            cause = "Several ids start with" if found else "No entry has the id"
+            raise Refusal(f"{cause} {clip(id, 40)!r}. Find the entry with recall, and give its whole id.")
+        return found[0]
+
+    def close(self) -> None:
+        if self.db is not None:
+            self.db.close()
+            self.db = None  # type: ignore[assignment]
+
+    def delete(self) -> None:
+        self.close()
+        for ending in ("", "-journal"):
+            remove_file(self.path + ending)
+
+
+# ======================================================================================================================
+# Calls: who is asking, of which store, and the one path by which anything is written
+# ======================================================================================================================
+
+
+class Call:
+    """What a surface knows about one request. Operations learn of the outside world only from this."""
+
+    named = ""  # the store that the user named
+    host = ""  # the agent's program, if this is its shell, hook or tool
+    session = ""
+    command = "vardemem"  # how the reader can run this program
+    as_json = False
+    patience = 30.0  # seconds to wait for a lock
+    deadline = float("inf")  # when to stop indexing and answer with what there is
+    ask: Callable[[str], str] | None = None  # puts a question to a person, if there is one
+
+    def __init__(self, folder: str, home: str, environ: Mapping[str, str], clock: Callable[[], int]) -> None:
+        self.folder, self.home, self.environ, self.clock = folder, home, environ, clock
+        self.data_home = os.path.join(self.user_folder("XDG_DATA_HOME", ".local/share"), "vardemem")
+        self.config_home = self.user_folder("XDG_CONFIG_HOME", ".config")
+        self.names: dict[str, str] = {}  # the actor, and the current name in each scope
+        self.notices: list[str] = []
+        self.progress: Callable[[str, int, int], None] = lambda what, done, total: None
+        self._store: Store | None = None
+        self._index: Index | None = None
+        self._lock: Lock | None = None
+        self._users: list[str] = []
+
+    def user_folder(self, variable: str, default: str) -> str:
+        path = self.environ.get(variable, "")
+        return path if os.path.isabs(path) else os.path.join(self.home, default)
+
+    def path(self, text: str) -> str:
+        """A path as the user gave it, who may have had no shell to expand the tilde."""
+        expanded = self.home + text[1:] if text.partition("/")[0] == "~" else text
+        return os.path.realpath(os.path.join(self.folder, expanded))
+
+    @property
+    def today(self) -> str:
+        return local_time(self.clock())[0]
+
+    @property
+    def store(self) -> Store:
+        self._store = self._store or find_store(self.named, self.folder, self.data_home)
+        return self._store
+
+    @property
+    def index(self) -> Index:
+        self._index = self._index or Index(self.store, min(self.patience, 2), self.deadline, self.progress)
+        return self._index
+
+    @property
+    def users(self) -> list[str]:
+        """The names that the current user goes by, the usual one first."""
+        if not self._users:
+            files = ["/etc/gitconfig", self.config_home + "/git/config"]
+            files.append(self.environ.get("GIT_CONFIG_GLOBAL") or self.home + "/.gitconfig")
+            project = self.store.project or find_project(self.folder, self.data_home)
+            files += [project.common + "/config"] if project and project.git else []
+            given = [self.names["user"]] if "user" in self.names else git_identity(files, self.folder)
+            self._users = given or [self.environ.get("USER") or self.environ.get("LOGNAME") or "user"]
+        return self._users
+
+    @property
+    def actor(self) -> str:
+        return self.names.get("actor") or self.names.get("agent") or self.host or self.users[0]
+
+    def person(self, doing: str) -> Callable[[str], str]:
+        if self.ask is None:
+            where = f"not in {self.host}'s shell" if self.host else "with input and output on it"
+            raise Refusal(f"Only a person can {doing}. Ask the user to run this in a terminal of their own, {where}.")
+        return self.ask
+
+    def confirm(self, doing: str, question: str) -> None:
+        if self.person(doing)(f"{question} [y/N] ").strip().lower() not in ("y", "yes"):
+            raise Refusal("Nothing was changed. Run it again and answer y to go ahead.")
+
+    def locked(self) -> Lock:
+        """The store's lock, making the store if need be. What is read from the index while it is held is current."""
+        if not self.store.exists:
+            if self.store.project and not self.store.shared:
+                make_project_store(self.store.project)
+            else:
+                make_store(self.store.root, self.store.shared)
+            self._store = self._lock = None
+        self._lock = self._lock or Lock(self.store.local("lock"), self.patience)
+        if not self._lock.depth:
+            self.close()
+        return self._lock
+
+    def close(self) -> None:
+        """Let go of the index, so that its next use sees the files as they then are."""
+        if self._index:
+            self._index.close()
+        self._index = None
+
+
+def prepare(entries: Iterable[Entry], found: list[str]) -> None:
+    for entry in entries:
+        check_entry(entry)
+        entry.text = mask(entry.text, found)
+        entry.fields = mask_all(entry.fields, found) if entry.fields else {}
+
+
+def report_masked(call: Call, found: list[str]) -> None:
+    if found:
+        call.notices.append(f"Masked {plural(len(found), 'secret')} before storing: {', '.join(sorted(set(found)))}.")
+
+
+def append(call: Call, files: Iterable[tuple[str, str]]) -> None:
+    """Add each (name, content) to this writer's file of that name in the store. On return, all of it is on disk."""
+    with call.locked():
+        suffix, unsynced = call.store.file_suffix(), {}
+        for name, content in files:
+            unsynced.update(dict.fromkeys(append_file(os.path.join(call.store.root, name + suffix), content)))
+        for path in unsynced:
+            sync_path(path)
+        call.close()
+
+
+def day_file(day: str) -> str:
+    return f"journal/{day[:4]}/{day}"
+
+
+def write(call: Call, entries: Sequence[Entry]) -> None:
+    """Record new entries of one day, all or none: check, mask, lock, append, sync."""
+    found: list[str] = []
+    for entry in entries:
+        entry.fields = {**present(actor=call.actor, session=call.session), **entry.fields}
+    prepare(entries, found)
+    with call.locked():
+        now = call.clock()
+        today = local_time(now)[0]
+        for instant, entry in enumerate(entries, now):
+            entry.day, entry.time = entry.day or today, entry.time or local_time(instant)[1]
+        append(call, [(day_file(entries[0].day), format_together(entries))])
+    report_masked(call, found)
+
+
+def remember(store: Store, name: str, changes: Data) -> None:
+    """Update a JSON file under local/. Such notes are a convenience, so a read-only store goes without."""
+    try:
+        replace_file(store.local(name), json.dumps({**recollect(store, name), **changes}), 0o600, sync=False)
+    except OSError:
+        pass
+
+
+def recollect(store: Store, name: str) -> Data:
+    try:
+        return read_object(os.path.join(store.root, "local", name))
+    except (Refusal, OSError):
+        return {}
+
+
+# ======================================================================================================================
+# Operations: how each is declared once, for the command line, MCP and HTTP
+# ======================================================================================================================
+
+READS, WRITES = "reads", "writes"  # offered on every surface
+LOCAL = "local"  # changes settings, runs a program or takes a path: the command line only
+PERSON = "person"  # a terminal, or the reviewer's link
+INPUT_LIMIT = 16 * 2**20
+
+
+class Param:
+    """A parameter. `spelling` is `name` or `name?` for a positional one, else its flags: `-p --priority`.
+
+    `kind` is line, text (which `-` reads from standard input), path, int, number, flag, list (comma-separated),
+    items (a list that is never split) or object.
+    """
+
+    def __init__(self, spelling: str, help: str, kind: str = "line", required: bool = False) -> None:
+        self.help, self.kind = help, kind
+        self.flags = spelling.split() if spelling[0] == "-" else []
+        self.name = spelling.split()[-1].strip("-?").replace("-", "_")
+        self.required = required or not (self.flags or spelling.endswith("?"))
+
+    def convert(self, value: Any) -> Any:
+        """A value from any surface as the operation takes it. Clients often send a list or a number as a string."""
+        kind = self.kind
+        try:
+            if isinstance(value, str) and (kind == "object" or (kind in ("list", "items") and value[:2] in ('["', "[]"))):
+                value = json.loads(value)
+            if kind in ("list", "items") and all(isinstance(item, str) for item in as_list(value)):
+                items = [well_formed(item) for item in as_list(value)]
+                return split_list(items) if kind == "list" else [item for item in items if item.strip()]
+            if kind == "flag":
+                return YES_OR_NO[str(value).lower()]
+            if kind in ("int", "number") and abs(number := float(str(value))) < 10**12:
+                if number.is_integer() or kind == "number":
+                    return int(number) if number.is_integer() else number
+            if kind == "object" and isinstance(value, dict):
+                return value
+            if kind in ("line", "text", "path") and type(value) in (str, int, float):
+                return value if kind == "path" else well_formed(str(value))
+        except (ValueError, KeyError, RecursionError):
+            pass
+        wanted = {"int": "a whole number", "number": "a number", "flag": "true or false", "object": "a JSON object"}
+        shape = wanted.get(kind, "a list of strings" if kind in ("list", "items") else "a string")
+        raise Misuse(f"{self.name} must be {shape}, not {clip(to_json(value), 40)}.")
+
+
+class Operation:
+    """Something that vardemem does. `function` returns data, and `show` puts that data into words."""
+
+    def __init__(self, name: str, access: str, show: Callable[[Call, Data], str], params: Sequence[Param]) -> None:
+        self.name, self.access, self.show, self.params = name, access, show, params
+
+    def __call__(self, function: Callable[..., Data]) -> Callable[..., Data]:
+        self.function, self.help = function, (function.__doc__ or "").partition("\n")[0]
+        OPERATIONS[self.name] = self
+        return function
+
+    def run(self, call: Call, given: Mapping[str, Any]) -> Data:
+        arguments = {}
+        for param in self.params:
+            if given.get(param.name) is not None:
+                arguments[param.name] = param.convert(given[param.name])
+            elif param.required:
+                raise Misuse(f"{self.name} needs {param.name}: {param.help}.")
+        for param in IDENTITY:
+            if given.get(param.name) and (name := one_line(param.convert(given[param.name]))):
+                if (self.name, param.name) == ("rule prefer", "user"):
+                    raise Misuse("rule prefer is for the current user only. Leave out user.")
+                call.names[param.name] = clip(name, 80)
+        try:
+            return {**self.function(call, **arguments), **present(notices=call.notices)}
+        finally:
+            call.close()
+
+
+OPERATIONS: dict[str, Operation] = {}
+IDENTITY = (  # every operation takes these, and each has a VARDEMEM_ variable
+    Param("--actor", "who is writing (default: the agent, else the host, else the user)"),
+    Param("--agent", "the current agent"),
+    Param("--workflow", "the current workflow"),
+    Param("--mission", "the current mission"),
+    Param("--user", "the current user (default: git's user.name)"),
+)
+TAGS = Param("--tags", "tags, comma-separated", "list")
+DRY_RUN = Param("--dry-run", "show what would change, and change nothing", "flag")
+
+
+def operation(name: str, access: str, show: str | Callable[[Call, Data], str], *params: Param) -> Operation:
+    """Declare an operation. Its help is the first line of its docstring, and `show` may be a format string."""
+    if isinstance(show, str):
+        return Operation(name, access, lambda call, data: show.format(vardemem=call.command, **data), params)
+    return Operation(name, access, show, params)
+
+
+def at_least(value: int, least: int, name: str) -> int:
+    if value < least:
+        raise Refusal(f"{name} must be {least} or more.")
+    return value
+
+
+# ======================================================================================================================
+# The spine: reading it, and writing the lines that are due
+# ======================================================================================================================
+
+SOURCE_LIMIT = 24_000
+
+
+def spine_budget(store: Store) -> int:
+    return int(store.settings["page_lines"]) * 2 // 3
+
+
+def find_summaries(index: Index, versions: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """The last (text, author) written for each version. One that was crossed out has no text."""
+    query = f"SELECT version, text, author FROM summaries WHERE version IN {sql_list(versions)} ORDER BY instant, text"
+    return {version: (text, author) for version, text, author in index.rows(query)}
+
+
+def build_spine(index: Index, budget: int) -> list[Data]:
+    rows = index.rows("SELECT day, digest, weight FROM days")
+    days, digests, weights = zip(*rows) if rows else ((), (), ())
+    slices, lines = cover(days, budget), []
+    for start, end in slices:
+        first, last = day_name(days[start]), day_name(days[end - 1])
+        version = checksum(f"{first} {last} {sum(digests[start:end])}")
+        lines.append({"first": first, "last": last, "days": end - start, "version": version})
+    summaries = find_summaries(index, [line["version"] for line in lines])
+    telling = [  # for each line with no summary, its weightiest days, evenly spread among equals
+        [] if summaries.get(line["version"], ("",))[0] else [days[at] for at in spread(weights, start, end)]
+        for line, (start, end) in zip(lines, slices)
+    ]
+    wanted = sql_list(day for chosen in telling for day in chosen)
+    headlines = {row[0]: row[1:] for row in index.rows(f"SELECT * FROM day_lines WHERE day IN {wanted}")}
+    for line, chosen in zip(lines, telling):
+        if not chosen:
+            line.update(text=summaries[line["version"]][0], written=True, author=summaries[line["version"]][1])
+        elif line["days"] == 1:
+            line.update(text=headlines[chosen[0]][0], written=True)
+        else:
+            best = dict.fromkeys(clip(headlines[day][1], LINE_LIMIT // len(chosen) - 2) for day in chosen)
+            line.update(text="; ".join(best), written=False)
+    return lines
+
+
+def spread(weights: Sequence[int], start: int, end: int) -> list[int]:
+    """The position of the greatest weight in each third of a slice."""
+    cuts = sorted({start + (end - start) * third // 3 for third in range(4)})
+    return [weights.index(max(weights[low:high]), low) for low, high in zip(cuts, cuts[1:])]
+
+
+def line_range(line: Data) -> str:
+    return range_name(line["first"], line["last"])
+
+
+def show_line(line: Data) -> str:
+    width = f" ({line['days']} days)" if line["days"] > 1 else ""
+    return f"{line_range(line)}{width} {'|' if line['written'] else '~'} {line['text']}"
+
+
+def show_spine(call: Call, data: Data) -> str:
+    if not data["lines"]:
+        call.notices.append(f"Nothing is recorded yet. Start with: {call.command} add 'what happened'")
+    elif not all(line["written"] for line in data["lines"]):
+        call.notices.append(f"A ~ marks a stand-in, made of headlines. To write its summary: {call.command} due")
+    return "\n".join(map(show_line, data["lines"]))
+
+
+@operation("read", READS, show_spine, Param("--budget", "the most lines to use (12 or more)", "int"))
+def read_spine(call: Call, budget: int | None = None) -> Data:
+    """The spine: the whole history in a few lines, oldest first."""
+    budget = spine_budget(call.store) if budget is None else at_least(budget, LEAST_BUDGET, "budget")
+    return {"lines": build_spine(call.index, budget)}
+
+
+def due_lines(call: Call) -> list[Data]:
+    """The lines that lack a summary. The newest come first, since they matter most to the next session."""
+    return [line for line in reversed(build_spine(call.index, spine_budget(call.store))) if not line["written"]]
+
+
+def range_source(call: Call, line: Data, limit: int = SOURCE_LIMIT) -> str:
+    """What the journal says of a line's days, within `limit` bytes: whole, or shortened evenly, or the weightiest."""
+    rows_range = rows_of_days(day_number(line["first"]), day_number(line["last"]))
+    for types in (DIARY_TYPES, BOOKKEEPING_TYPES):
+        where = f"FROM entries WHERE n BETWEEN ? AND ? AND type IN {sql_list(types)} AND {STANDS}"
+        if total := call.index.value(f"SELECT count(*) {where}", *rows_range):
+            break
+    room = limit - 200 - size(call.command)
+    order = f"weight DESC, n & {2**DAY_SHIFT - 1}, n * 40503 >> {DAY_SHIFT} & 65535"  # equals are spread over the days
+    rows = sorted(call.index.rows(f"SELECT n, day, text {where} ORDER BY {order} LIMIT ?", *rows_range, room // 70))
+    texts = [f"{day} {one_line(text[:limit])}" for _, day, text in rows]
+    share = room
+    for count, length in enumerate(sorted(map(size, texts))):  # short entries leave their room to the long ones
+        share = room // (len(texts) - count) - 1
+        if length > share:
+            break
+        room -= length + 1
+    shown = [clip(text, share) for text in texts]
+    if cut := total - sum(a == b for a, b in zip(shown, texts)):
+        shown.append(f"({cut:,} of {total:,} entries are cut or left out: {call.command} show {line_range(line)})")
+    return "\n".join(shown) or "(every entry of these days was corrected later)"
+
+
+def show_due(call: Call, data: Data) -> str:
+    if not data["due"]:
+        return "No line is due."
+    sources = [{**data["due"][0], "source": data["source"]}, *data["more_sources"]]
+    parts = [f"## {item['range']}\n{item['source']}" for item in sources]
+    if rest := data["due"][len(sources) :]:
+        parts.append("Also due, and shown by the next `due`: " + " ".join(item["range"] for item in rest))
+    form = "\n".join(f"{item['range']} {item['version']} {ROLL_BLANK}" for item in sources)
+    advice = f"Sum up each range above in one line of at most {LINE_LIMIT} bytes: what was decided, learnt and left open."
+    return "\n\n".join([*parts, f"{advice}\n{call.command} roll - <<'EOF'\n{form}\nEOF"])
+
+
+ROLL_BLANK = "YOUR SUMMARY"
+
+
+@operation("due", READS, show_due)
+def list_due(call: Call) -> Data:
+    """The spine lines that need a summary, and the journal text to write the next ones from."""
+    lines = due_lines(call)
+    due = [{"range": line_range(line), "version": line["version"]} for line in lines]
+    budget = Budget(10**6, SOURCE_LIMIT - 400 - size(call.command) - 23 * len(due))
+    sources: list[Data] = []
+    for line, item in zip(lines[:12], due):
+        source = range_source(call, line, max(budget.room - 80, 2000) if not sources else SOURCE_LIMIT)
+        if not budget.spend(source + " " * 75, force=not sources):
+            break
+        sources.append({**item, "source": source})
+    return {"due": due, "source": sources[0]["source"] if sources else "", "more_sources": sources[1:]}
+
+
+def find_line(lines: list[Data], span: str) -> Data:
+    first, last = parse_range(span)
+    for line in lines:
+        if (line["first"], line["last"]) == (first, last):
+            return line
+    near = [line_range(line) for line in lines if line["first"] <= last and first <= line["last"]]
+    hint = f"Those days are in {', '.join(near[:4])}" if near else "Those days have no entries"
+    raise Refusal(f"{range_name(first, last)} is not a spine line. {hint}; `read` lists the lines.")
+
+
+def check_summary(text: str, span: str, found: list[str]) -> str:
+    text = one_line(mask(text, found))
+    if not text or text == ROLL_BLANK:
+        raise Refusal(f"The summary of {span} is missing. Say in one line what happened on those days.")
+    if size(text) > LINE_LIMIT:
+        raise Refusal(f"The summary of {span} is {size(text):,} bytes. Cut {size(text) - LINE_LIMIT:,} to fit {LINE_LIMIT}.")
+    return text
+
+
+def write_summaries(call: Call, summaries: Sequence[tuple[str, str, str, str]]) -> None:
+    """Record each (range, version, text, author), later than whatever another clone's clock said of that version."""
+    query = f"SELECT max(instant) FROM summaries WHERE version IN {sql_list(row[1] for row in summaries)}"
+    now = max(call.clock(), (call.index.value(query) or 0) + 1)
+    lines = [format_summary(span, version, text, now, mask(author, [])) for span, version, text, author in summaries]
+    append(call, [(f"spine/{row[0][:4]}", line) for row, line in zip(summaries, lines)])
+
+
+def show_rolled(call: Call, data: Data) -> str:
+    rest = f"{plural(data['due'], 'line')} still due: {call.command} due" if data["due"] else "No line is due."
+    return f"Recorded {', '.join(data['rolled'])}. {rest}"
+
+
+@operation(
+    "roll",
+    WRITES,
+    show_rolled,
+    Param("range", "A..B; or, alone, several lines of RANGE VERSION SUMMARY", "text"),
+    Param("text?", f"the summary, at most {LINE_LIMIT} bytes", "text"),
+    Param("--version", "the version that `due` gave; a stale one is refused"),
+)
+def roll(call: Call, range: str, text: str | None = None, version: str = "") -> Data:
+    """Record the summary of a spine line, or of several."""
+    given = [(range, version, text)] if text is not None else []
+    for row in filter(None, map(str.strip, range.split("\n"))) if text is None else ():
+        span, stamp, rest = [*row.split(None, 2), "", ""][:3]
+        versioned = len(stamp) == 8 and is_id(stamp + "0000")
+        given.append((span.rstrip(":"), stamp, rest) if versioned else (span.rstrip(":"), version, f"{stamp} {rest}"))
+    found: list[str] = []
+    texts = [check_summary(summary, span, found) for span, _, summary in given or [("a range", "", "")]]
+    if not call.store.exists:
+        find_line([], given[0][0])
+    with call.locked():
+        spine, summaries = build_spine(call.index, spine_budget(call.store)), []
+        for (span, stamp, _), summary in zip(given, texts):
+            line = find_line(spine, span)
+            if stamp and stamp != line["version"]:
+                raise Refusal(f"The entries of {span} have changed since version {stamp}. Run `due`, and sum them up again.")
+            line["written"] = True
+            summaries.append((line_range(line), line["version"], summary, call.actor))
+        write_summaries(call, summaries)
+    report_masked(call, found)
+    return {"rolled": [row[0] for row in summaries], "due": sum(not line["written"] for line in spine)}
+
+
+@operation("forget", WRITES, "Crossed out the summary of {range}. Next: {vardemem} due", Param("range", "A..B"))
+def forget(call: Call, range: str) -> Data:
+    """Cross out a wrong summary, so that its line is due again. The journal is untouched."""
+    line = find_line(build_spine(call.index, spine_budget(call.store)), range)
+    if "author" not in line:
+        raise Refusal(f"{line_range(line)} has no summary to cross out. Write one with roll.")
+    write_summaries(call, [(line_range(line), line["version"], "", call.actor)])
+    return {"range": line_range(line)}
 
 
