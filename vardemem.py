@@ -2022,3 +2022,625 @@ def forget(call: Call, range: str) -> Data:
     return {"range": line_range(line)}
 
 
+
+# ======================================================================================================================
+# Words: which ones carry meaning, and how alike two texts are
+# ======================================================================================================================
+
+STOP_WORDS = frozenset(
+    "a about above after again all also am an and any are as at be because been before being between both but by can "
+    "could did do does doing down during each few for from further had has have having he her here hers him his how i "
+    "if in into is it its just many me more most much my no nor not of off on once only or other our out over own please "
+    "same she should so some such than that the their them then there these they this those through to too under until "
+    "up very was we were what when where which while who whom why will with would you your s t m d ve ll re".split()
+)
+NEGATIONS = frozenset("no not never avoid without t cannot".split())
+WORD_BREAKS = str.maketrans(dict.fromkeys("!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~‘’“”…—–，。、：；？！", " "))
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"  # scripts whose words run together
+
+
+def is_unspaced(char: str) -> bool:
+    return any(UNSPACED[at] <= char <= UNSPACED[at + 2] for at in range(0, len(UNSPACED), 3))
+
+
+def words_of(text: str) -> list[str]:
+    """A text's words in lower case. In a script without spaces, each character counts as one."""
+    if not text.isascii() and max(text) >= UNSPACED[0]:
+        text = text.translate({ord(char): f" {char} " for char in set(text) if is_unspaced(char)})
+    return text.lower().translate(WORD_BREAKS).split()
+
+
+def stem(word: str) -> str:
+    """A rough stem, for comparing short texts. Search has SQLite's stemmer."""
+    for ending in ("ing", "ed", "es", "s", "e"):
+        if word.endswith(ending) and len(word) > len(ending) + 1:
+            return word[: -len(ending)]
+    return word
+
+
+def key_words(text: str) -> set[str]:
+    return {stem(word) for word in words_of(text) if word not in STOP_WORDS}
+
+
+def likeness(one: set[str], other: set[str]) -> float:
+    return len(one & other) / (len(one | other) or 1)
+
+
+def closest(text: str, others: Iterable[Data], field: str) -> Data | None:
+    """The record whose `field` is most like `text`, if any shares at least half of the words."""
+    words = key_words(text)
+    scored = [(likeness(words, key_words(other[field])), other) for other in others]
+    score, best = max(scored, key=lambda pair: pair[0], default=(0.0, None))
+    return best if score >= 0.5 else None
+
+
+# ======================================================================================================================
+# Rule delivery: which rules apply, and which of them fit
+# ======================================================================================================================
+
+RULE_COLUMNS = ("id", "body", "pinned", "importance", "kind", "scope", "tags", "unreviewed", "path")
+
+
+def load_rules(call: Call, condition: str = "1", *values: object) -> list[Data]:
+    """Rules in the order of delivery: pinned first, then by grade, then by scope."""
+    query = f"SELECT {', '.join(RULE_COLUMNS)} FROM rules WHERE {condition} ORDER BY rank, path"
+    rules = [dict(zip(RULE_COLUMNS, row)) for row in call.index.rows(query, *values)]
+    for rule in rules:
+        rule["tags"] = rule["tags"].split(",") if rule["tags"] else []
+        rule["pinned"], rule["unreviewed"] = bool(rule["pinned"]), bool(rule["unreviewed"])
+    return rules
+
+
+def user_scopes(call: Call) -> list[str]:
+    return ["user:" + plain_name(name) for name in call.users]
+
+
+def may_see(call: Call, scope: str) -> bool:
+    """One user's rules and candidates are not shown to another's agent."""
+    return not scope.startswith("user:") or scope in user_scopes(call)
+
+
+def current_rules(call: Call, tags: Sequence[str], objects: Iterable[str] = ()) -> tuple[list[Data], dict[str, int]]:
+    """The rules that apply to work with these tags, and how many more each other tag would bring."""
+    names = {"agent": call.host, **call.names}
+    scopes = [f"{kind}:{plain_name(names[kind])}" for kind in SCOPES[1:4] if names.get(kind)]
+    scopes += ["workspace", *objects]
+    if call.index.value("SELECT 1 FROM rules WHERE scope LIKE 'user:%'"):
+        scopes += user_scopes(call)
+    wanted = set(map(plain_name, tags))
+    applying: list[Data] = []
+    others: dict[str, int] = {}
+    for rule in load_rules(call, f"scope IN ({', '.join('?' * len(scopes))})", *scopes):
+        if rule["pinned"] or not rule["tags"] or wanted.intersection(rule["tags"]):
+            applying.append(rule)
+        else:
+            others.update({tag: others.get(tag, 0) + 1 for tag in rule["tags"]})
+    return applying, others
+
+
+def show_rule(rule: Data) -> str:
+    grade = "unreviewed preference" if rule["unreviewed"] else rule["importance"]
+    subject = ", about " + rule["scope"][7:] if rule["scope"].startswith("object:") else ""
+    return f"- [{grade}{subject}] {indent(rule['body'])[2:]}"
+
+
+def fit_rules(rules: Iterable[Data], budget: Budget, mandatory: bool) -> list[Data]:
+    """The mandatory rules, or the others, that fit whole. One that is too long costs no shorter one its place."""
+    wanted = (rule for rule in rules if (rule["importance"] == "mandatory") == mandatory)
+    return [rule for rule in wanted if budget.lines > 0 and budget.spend(show_rule(rule))]
+
+
+def constraints_of(rules: list[Data], fitting: list[Data], other_tags: dict[str, int]) -> Data:
+    chosen = {rule["path"] for rule in fitting}
+    rows = [{name: rule[name] for name in RULE_COLUMNS[:-1]} for rule in rules if rule["path"] in chosen]
+    missing = sum(rule["importance"] == "mandatory" and rule["path"] not in chosen for rule in rules)
+    counts = {"count": len(rules), "showing": len(rows), "more": len(rules) - len(rows)}
+    return {"rows": rows, **counts, **present(mandatory_missing=missing, other_tags=other_tags)}
+
+
+def fit_constraints(rules: list[Data], other_tags: dict[str, int], budget: Budget) -> Data:
+    return constraints_of(rules, fit_rules(rules, budget, True) + fit_rules(rules, budget, False), other_tags)
+
+
+def note_delivery(call: Call, constraints: Data) -> None:
+    if constraints["rows"] and call.store.exists:
+        day, clock = local_time(call.clock())
+        remember(call.store, "delivered.json", {rule["id"]: f"{day} {clock[:5]}" for rule in constraints["rows"]})
+
+
+RULES_HEADING = "## Rules: requirements, to follow as written"
+
+
+def rule_footnotes(call: Call, constraints: Data) -> list[str]:
+    """What is missing from a list of rules, and how to get it."""
+    notes, rest = [], f"{call.command} rule list"
+    if missing := constraints.get("mandatory_missing"):
+        count = f"{missing:,} MANDATORY of {constraints['more']:,}"
+        notes.append(f"WARNING: {count} more rules DO NOT FIT here. Tell the user, and read them first: {rest}")
+    elif constraints["more"]:
+        notes.append(f"({constraints['more']:,} more of {constraints['count']:,} rules do not fit: {rest})")
+    if counts := constraints.get("other_tags"):
+        tags = sorted(counts, key=lambda tag: (-counts[tag], tag))
+        listed = Budget(40, 300).take(f"{clip(tag, 60)} ({counts[tag]})" for tag in tags)
+        unlisted = f" and {plural(len(tags) - len(listed), 'other tag')} ({rest})" * (len(tags) > len(listed))
+        ask = f"{call.command} recall --constraints --tags={shell_word(clip(tags[0], 60))}"
+        notes.append(f"More rules apply to work on: {', '.join(listed)}{unlisted}. Ask before you start: {ask}")
+    return notes
+
+
+def show_constraints(call: Call, constraints: Data) -> list[str]:
+    lines = [*map(show_rule, constraints["rows"]), *rule_footnotes(call, constraints)]
+    return [RULES_HEADING, *lines] if lines else []
+
+
+# ======================================================================================================================
+# Rule proposals: what an agent may do about rules
+# ======================================================================================================================
+
+# A candidate is a `proposal` entry, with the rule's settings in `data`, that no `review` entry links to yet.
+RULE_PARAMS = (
+    Param("--tags", "the kinds of work that it applies to (default: all)", "list"),
+    Param("--scope", "workspace, or agent:, workflow:, mission:, user: or object: and a name"),
+    Param("--kind", "preference, knowledge or procedure"),
+    Param("--grade --importance", "mandatory, important or advisory"),
+    Param("--pin", "deliver it first, whatever the tags", "flag"),
+)
+DEFAULT_RULE = {"kind": "procedure", "importance": "important", "scope": "workspace", "tags": [], "pinned": False}
+UNREVIEWED = f"{of_type('proposal')} AND NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'reviews' AND value = entries.id)"
+
+
+def amend_rule(call: Call, rule: Data, changes: Data) -> Data:
+    """A rule with the given flags applied, checked by reading it back as its file would be."""
+    names = {"text": "body", "pin": "pinned"}
+    rule = {**rule, **{names.get(name, name): value for name, value in changes.items()}}
+    found: list[str] = []
+    scope = user_scopes(call)[0] if rule["scope"].strip().lower() == "user" else parse_scope(rule["scope"])
+    try:
+        content = format_rule(mask_all(rule, found), {})
+        checked = parse_rule(scope_folder(scope), "rule.md", content)
+    except Refusal as error:
+        raise Refusal(f"That cannot be a rule: {str(error).rstrip('.')}.") from None
+    report_masked(call, found)
+    return {**rule, **checked}
+
+
+def candidate_of(entry: Entry) -> Data:
+    """A proposal as a rule. An imported one may hold anything, so a setting of the wrong shape gets the default."""
+    data = entry.data
+    rule = {name: data[name] if type(data.get(name)) is type(usual) else usual for name, usual in DEFAULT_RULE.items()}
+    lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "evidence", "replaces")}
+    confidence = data.get("confidence") if type(data.get("confidence")) in (int, float) else None
+    origin = {"date": entry.day, "actor": entry.fields.get("actor", ""), "confidence": confidence}
+    return {"id": entry.id, "body": entry.text, **rule, **lists, **origin}
+
+
+def load_candidates(call: Call, condition: str = UNREVIEWED) -> list[Data]:
+    entries = call.index.entries(f"{condition} ORDER BY instant")
+    return [candidate_of(entry) for entry in entries if not entry.fields.get("redacted")]
+
+
+def known_rules(call: Call) -> list[Data]:
+    """The rules and candidates that a new one might repeat."""
+    return [rule for rule in load_rules(call) + load_candidates(call) if may_see(call, rule["scope"])]
+
+
+def repeated_rule(call: Call, rule: Data, known: list[Data]) -> Data | None:
+    """The known rule that makes this one needless. One that only resembles it is pointed out."""
+    for other in known:
+        covers = other["scope"] in ("workspace", rule["scope"])
+        covers &= not other["tags"] or bool(rule["tags"]) and set(rule["tags"]) <= set(other["tags"])
+        if covers and plain_words(other["body"]) == plain_words(rule["body"]):
+            return other
+    if near := closest(rule["body"], known, "body"):
+        call.notices.append(f"It resembles {'rule' if 'path' in near else 'candidate'} {near['id']}, a possible duplicate.")
+    return None
+
+
+def duplicate_result(same: Data) -> Data:
+    return {"id": same["id"], "duplicate": "rule" if "path" in same else "candidate"}
+
+
+def proposal_entry(rule: Data, **notes: Any) -> Entry:
+    data = {name: rule[name] for name in DEFAULT_RULE}
+    return Entry("proposal", rule["body"], {"data": {**data, **{k: v for k, v in notes.items() if v not in (None, [])}}})
+
+
+def show_filed(call: Call, data: Data) -> str:
+    if "duplicate" in data:
+        return f"Not stored again: it is a duplicate of {data['duplicate']} {data['id']}."
+    if "revoke" in data:
+        return f"Preference {data['id']} applies from now on, unreviewed. The user can revoke it: {data['revoke']}"
+    return f"Filed candidate {data['id']}. It applies once a person approves it: {call.command} rule approve {data['id']}"
+
+
+@operation(
+    "rule propose",
+    WRITES,
+    show_filed,
+    Param("text", "the rule", "text"),
+    *RULE_PARAMS,
+    Param("--confidence", "how sure you are that it will be approved, 0 to 1", "number"),
+    Param("-e --evidence", "what shows that it is needed", "items"),
+)
+def propose_rule(call: Call, confidence: float | None = None, evidence: Sequence[str] = (), **given: Any) -> Data:
+    """File a candidate rule. It reaches no prompt until a person approves it."""
+    if confidence is not None and not 0 <= confidence <= 1:
+        raise Refusal("confidence must be from 0 to 1, such as 0.8.")
+    personal = given.get("kind", "").lower() == "preference"
+    rule = amend_rule(call, {**DEFAULT_RULE, "id": "", **present(scope=personal and "user")}, given)
+    with call.locked():
+        known = known_rules(call)
+        same = repeated_rule(call, rule, [other for other in known if not other.get("unreviewed")])
+        if same and GRADES.index(rule["importance"]) >= (GRADES + (same["importance"],)).index(same["importance"]):
+            return duplicate_result(same)
+        if same:
+            call.notices.append(f"It is a duplicate of {same['id']}, but for its higher grade.")
+        entry = proposal_entry(rule, confidence=confidence, evidence=list(evidence))
+        write(call, [entry])
+    return {"id": entry.id, "date": entry.day}
+
+
+def save_rule(call: Call, rule: Data, notes: Data) -> str:
+    """Write a rule's file. It keeps its name unless it moves to another scope."""
+    top = call.store.preferences if rule.get("unreviewed") else os.path.join(call.store.root, "rules")
+    slug = "-".join(word for word in words_of(rule["body"])[:6] if word.isascii() and word.isalnum())[:50]
+    old = rule.get("path", "")
+    name = f"{slug or 'rule'}-{checksum(rule['id'])}.md"
+    path = os.path.join(top, scope_folder(rule["scope"]), name)
+    path = old if os.path.dirname(old) == os.path.dirname(path) else path
+    make_private_folder(top)
+    replace_file(path, format_rule(rule, notes))
+    if old and old != path:
+        remove_file(old)
+    call.close()
+    return path
+
+
+@operation("rule prefer", WRITES, show_filed, Param("text", "the preference, in the user's words", "text"), TAGS)
+def prefer(call: Call, text: str, tags: Sequence[str] = ()) -> Data:
+    """Remember what the current user prefers. It applies at once, to that user only, marked as unreviewed."""
+    if size(text) > 500:
+        raise Refusal("A preference is at most 500 bytes. Shorten it, or file it with: rule propose")
+    settings = {"kind": "preference", "importance": "advisory", "scope": "user", "unreviewed": True}
+    rule = amend_rule(call, {**DEFAULT_RULE, **settings, "id": os.urandom(6).hex()}, {"text": one_line(text), "tags": tags})
+    with call.locked():
+        if same := repeated_rule(call, rule, known_rules(call)):
+            if "path" in same:
+                return duplicate_result(same)
+            call.notices.append(f"It is a duplicate of candidate {same['id']}, which still waits for review.")
+        save_rule(call, rule, {})
+    return {"id": rule["id"], "revoke": f"{call.command} rule retire {rule['id']}"}
+
+
+def describe_rule(rule: Data) -> str:
+    marks = [rule["importance"], rule["kind"], rule["scope"], *("#" + tag for tag in rule["tags"])]
+    marks += [name for name in ("pinned", "unreviewed") if rule.get(name)]
+    marks += [f"confidence {rule['confidence']}"] * (rule.get("confidence") is not None)
+    marks += [f"last delivered: {rule['delivered']}"] if "delivered" in rule else []
+    marks += [f"proposed by {rule['actor']} on {rule['date']}"] if rule.get("actor") else []
+    notes = [f"  {name}: {one_line(item)}" for name in ("evidence", "replaces") for item in rule.get(name, ())]
+    return "\n".join([one_line(f"{rule['id']} ({', '.join(marks)})"), indent(rule["body"], "    "), *notes])
+
+
+def show_rules(call: Call, data: Data) -> str:
+    call.notices += [f"Not in force: {problem}." for problem in data["problems"]]
+    if data["pending"] and "candidates" not in data:
+        call.notices.append(f"{plural(data['pending'], 'candidate')} to review: {call.command} rule review")
+    listed = data.get("candidates", data["rules"])
+    return "\n".join(map(describe_rule, listed)) or f"There are no {'candidates' if 'candidates' in data else 'rules'}."
+
+
+def find_problems(call: Call, *folders: str) -> list[str]:
+    """The damage that indexing found in these folders of the store."""
+    rows = call.index.rows("SELECT path, line, problem FROM problems ORDER BY path DESC, line")
+    starts = tuple(os.path.join(call.store.root, folder, "") for folder in folders)
+    return [one_line(f"{path}{f':{line}' * bool(line)}: {what}") for path, line, what in rows if path.startswith(starts)]
+
+
+@operation("rule list", READS, show_rules, Param("--pending", "list the candidates instead", "flag"), TAGS)
+def list_rules(call: Call, pending: bool = False, tags: Sequence[str] = ()) -> Data:
+    """The approved rules and when each was last delivered, or the candidates."""
+    delivered, wanted = recollect(call.store, "delivered.json"), set(map(plain_name, tags))
+
+    def listed(rule: Data) -> bool:
+        reviewer = call.ask is not None and not rule.get("unreviewed")
+        return (reviewer or may_see(call, rule["scope"])) and (not wanted or bool(wanted.intersection(rule["tags"])))
+
+    rules = [{**rule, "delivered": delivered.get(rule["id"], "never")} for rule in load_rules(call) if listed(rule)]
+    candidates = list(filter(listed, load_candidates(call)))
+    problems = find_problems(call, "rules", call.store.preferences)
+    return {"rules": rules, "pending": len(candidates), "problems": problems, **({"candidates": candidates} if pending else {})}
+
+
+CONFIDENCE_BUCKETS = (("0.9 and over", 0.9, 2), ("0.6 to 0.9", 0.6, 0.9), ("under 0.6", 0, 0.6))
+
+
+def show_stats(call: Call, data: Data) -> str:
+    lines = ["Proposals not rejected, by the confidence that they claimed:"]
+    for row in data["buckets"]:
+        share = "-" if row["share"] is None else f"{row['share']:.0%} of {row['proposals']:,}"
+        lines.append(f"  {row['confidence']:<13} {share}")
+    lines.append(f"Confident, yet rejected in the last seven days: {len(data['confident_rejected'])}")
+    lines += [one_line(f"- {row['id']} {row['body']} (reason: {row['reason']})") for row in data["confident_rejected"]]
+    return "\n".join(lines)
+
+
+@operation("rule stats", READS, show_stats)
+def rule_stats(call: Call) -> Data:
+    """How well the confidence of proposals has foretold their fate."""
+    reviews = call.index.entries(f"{of_type('review')} ORDER BY instant DESC")
+    rejections = {entry.data.get("rule"): entry for entry in reviews if entry.data.get("verdict") == "rejected"}
+    proposals = [rule for rule in load_candidates(call, of_type("proposal")) if rule["confidence"] is not None]
+    buckets, confident = [], []
+    for name, least, above in CONFIDENCE_BUCKETS:
+        kept = [rule["id"] not in rejections for rule in proposals if least <= rule["confidence"] < above]
+        buckets.append({"confidence": name, "proposals": len(kept), "share": sum(kept) / len(kept) if kept else None})
+    for rule in proposals:
+        review = rejections.get(rule["id"])
+        if review and rule["confidence"] >= 0.9 and review.instant > call.clock() - 7 * 86400 * 10**6:
+            if call.ask or may_see(call, rule["scope"]):
+                confident.append({"id": rule["id"], "body": rule["body"], "reason": review.fields.get("reason", "")})
+    decided = [entry.record() for entry in reviews[:20] if call.ask or may_see(call, str(entry.data.get("scope")))]
+    return {"buckets": buckets, "confident_rejected": confident, "decisions": decided}
+
+
+# ======================================================================================================================
+# Rule review: what only a person may do about rules
+# ======================================================================================================================
+
+RULE_ID = Param("id", "its id, from `rule list`")
+REWORD = Param("--text", "new wording")
+WHY = Param("-r --reason", "why", "text")
+
+
+def pick_rule(rules: list[Data], id: str, what: str) -> Data:
+    matches = [rule for rule in rules if id in (rule["id"], rule.get("path"))]
+    matches = matches or [rule for rule in rules if len(id) >= 4 and rule["id"].startswith(id.lower())]
+    if len(matches) != 1:
+        listing = "rule list --pending" if what == "candidate" else "rule list"
+        cause = f"Several {what}s have" if matches else f"No {what} has"
+        raise Refusal(f"{cause} the id {clip(id, 60)!r}. `{listing}` gives the ids; a rule's path will do too.")
+    return matches[0]
+
+
+def review_entry(verdict: str, rule: Data, reason: str = "", **notes: Any) -> Entry:
+    """The record of a person's decision. An unreviewed preference's words stay out of the journal, which may be shared."""
+    body = "an unreviewed preference" if rule.get("unreviewed") else rule["body"]
+    data = {"verdict": verdict, "rule": rule["id"], **present(scope=not rule.get("unreviewed") and rule["scope"], **notes)}
+    links = ["reviews:" + rule["id"]] if verdict in ("approved", "rejected") else []
+    return Entry("review", f"{verdict.capitalize()}: {body}", {**present(links=links, reason=reason), "data": data})
+
+
+def approval_notes(call: Call) -> Data:
+    return {"approved_by": call.actor, "approved_at": call.today}
+
+
+def enact(call: Call, rule: Data) -> Data:
+    """Make a candidate a rule, and retire those that it replaces. The file comes first: a crash loses no rule."""
+    with call.locked():
+        original = pick_rule(load_candidates(call), rule["id"], "candidate")["body"]
+        replaced = [old for old in load_rules(call) if old["id"] in rule["replaces"]]
+        path = save_rule(call, rule, {**approval_notes(call), **present(replaces=len(replaced))})
+        approval = review_entry("approved", rule, original=original != rule["body"] and original, replaces=len(replaced))
+        write(call, [approval, *(review_entry("retired", old, f"merged into {rule['id']}") for old in replaced)])
+        for old in replaced:
+            remove_file(old["path"])
+    return {"id": rule["id"], "path": path, "replaces": len(replaced)}
+
+
+def present_candidate(call: Call, rule: Data) -> str:
+    old = {other["id"]: other["body"] for other in load_rules(call)}
+    return describe_rule({**rule, "replaces": [f"{id} {old[id]}" for id in rule["replaces"] if id in old]})
+
+
+@operation("rule approve", PERSON, "Approved {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+def approve_rule(call: Call, id: str, **changes: Any) -> Data:
+    """Approve a candidate, as it is or reworded, re-scoped or re-typed."""
+    call.person("approve a rule")
+    rule = amend_rule(call, pick_rule(load_candidates(call), id, "candidate"), changes)
+    call.confirm("approve a rule", f"{present_candidate(call, rule)}\nApprove this rule?")
+    return enact(call, rule)
+
+
+@operation("rule reject", PERSON, "Rejected {id}.", RULE_ID, Param("-r --reason", "why", "text", required=True))
+def reject_rule(call: Call, id: str, reason: str) -> Data:
+    """Reject a candidate, with a reason."""
+    call.person("reject a rule")
+    if not reason.strip():
+        raise Refusal("A rejection needs a reason. Say why, so that the next proposal is better.")
+    pick_rule(load_candidates(call), id, "candidate")
+    with call.locked():
+        rule = pick_rule(load_candidates(call), id, "candidate")
+        write(call, [review_entry("rejected", rule, reason)])
+    return {"id": rule["id"]}
+
+
+@operation("rule review", PERSON, "Approved {approved}, rejected {rejected}; {waiting} still waiting.")
+def review_rules(call: Call) -> Data:
+    """Walk through the candidates, one at a time."""
+    ask, counts = call.person("review rules"), {"approved": 0, "rejected": 0}
+    for rule in load_candidates(call):
+        answer = "w"
+        while answer == "w":
+            question = "[a]pprove, re[w]ord, [r]eject, [s]kip or [q]uit? "
+            answer = ask(f"\n{present_candidate(call, rule)}\n{question}").strip().lower()
+            answer = {"reword": "w", "y": "a", "yes": "a"}.get(answer, answer[:1])
+            rule["body"] = (answer == "w" and ask("New wording: ").strip()) or rule["body"]
+        if answer == "a":
+            enact(call, amend_rule(call, rule, {}))
+            counts["approved"] += 1
+        elif answer == "r" and (reason := ask("Why? (nothing skips it) ").strip()):
+            reject_rule(call, rule["id"], reason)
+            counts["rejected"] += 1
+        elif answer == "q":
+            break
+    return {**counts, "waiting": len(load_candidates(call))}
+
+
+@operation("rule edit", PERSON, "Changed {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+def edit_rule(call: Call, id: str, **changes: Any) -> Data:
+    """Change an approved rule. Editing its file does the same, but leaves no record."""
+    call.person("edit a rule")
+    old = pick_rule(load_rules(call), id, "rule")
+    if not changes:
+        raise Misuse(f"Nothing to change. Give --text or another flag, or edit {old['path']}")
+    if old["unreviewed"] and changes.keys() - {"text", "tags"}:
+        raise Refusal("An unreviewed preference has only text and tags. For more, file it with `rule propose`.")
+    rule = amend_rule(call, old, changes)
+    call.confirm("edit a rule", f"{describe_rule(rule)}\nSave this rule?")
+    with call.locked():
+        path = save_rule(call, rule, approval_notes(call))
+        write(call, [review_entry("edited", rule, original=not old["unreviewed"] and old["body"])])
+    return {"id": rule["id"], "path": path}
+
+
+@operation("rule retire", PERSON, "Retired {id}.", RULE_ID, WHY)
+def retire_rule(call: Call, id: str, reason: str = "") -> Data:
+    """Take a rule out of force, or revoke a preference."""
+    call.person("retire a rule")
+    rule = pick_rule(load_rules(call), id, "rule")
+    call.confirm("retire a rule", f"{describe_rule(rule)}\nRetire this rule?")
+    with call.locked():
+        write(call, [review_entry("retired", rule, reason)])
+        remove_file(rule["path"])
+    return {"id": rule["id"]}
+
+
+# ======================================================================================================================
+# Messages: notes from one agent to another, and what the others have been doing
+# ======================================================================================================================
+
+CATEGORIES = ("directive", "question", "info", "task", "alert")
+IS_READ = "EXISTS (SELECT 1 FROM marks WHERE kind = 'read' AND value = entries.id || ' ' || ?1)"
+IS_FOR_ME = (  # ?1 is the actor and ?2 the agent. What one sends to everyone is not for oneself
+    "EXISTS (SELECT 1 FROM marks WHERE marks.n = entries.n AND kind = 'to'"
+    " AND (value IN (?1, ?2) OR (value = '' AND actor != ?1)))"
+)
+
+
+def message_of(entry: Entry) -> Data:
+    data, priority = entry.data, entry.data.get("priority")
+    return {
+        "id": entry.id,
+        "date": entry.day,
+        "from": entry.fields.get("actor", ""),
+        "to": str(data.get("to", "")),
+        "category": str(data.get("category", "info")),
+        "priority": priority if type(priority) is int else 3,
+        "subject": str(data.get("subject", "")),
+        "thread": str(data.get("thread", entry.id)),
+        "text": entry.text,
+    }
+
+
+def find_messages(call: Call, condition: str) -> list[Data]:
+    names = [plain_name(call.actor), plain_name(call.names.get("agent") or call.actor)]
+    query = f"{of_type('message')} AND ?1 || ?2 NOTNULL AND {condition} ORDER BY instant"
+    return list(map(message_of, call.index.entries(query, *names)))
+
+
+def unread_messages(call: Call) -> list[Data]:
+    """The most urgent first, then the newest."""
+    return sorted(find_messages(call, f"{IS_FOR_ME} AND NOT {IS_READ}"), key=lambda message: message["priority"])[::-1]
+
+
+def find_message(call: Call, id: str) -> Data:
+    entry = call.index.entry(id)
+    if entry.type != "message":
+        raise Refusal(f"{entry.id} is a {entry.type}, not a message. `message list --all` gives the ids.")
+    return message_of(entry)
+
+
+def message_label(message: Data) -> str:
+    label = "{id} {date} from {from} to {} ({category}, priority {priority})".format(message["to"] or "everyone", **message)
+    return clip(one_line(f"{label}: {message['subject']}" if message["subject"] else label + ":"), 250)
+
+
+def ack_entry(ids: list[str]) -> Entry:
+    return Entry("ack", f"Read {plural(len(ids), 'message')}", {"data": {"messages": ids}})
+
+
+@operation(
+    "message send",
+    WRITES,
+    "Sent {id}.",
+    Param("text", "the message", "text"),
+    Param("--to", "the recipient (default: everyone)"),
+    Param("--category", ", ".join(CATEGORIES)),
+    Param("--priority", "1 to 5, the most urgent", "int"),
+    Param("--subject", "a subject line"),
+    Param("--reply-to", "the id of the message that this answers"),
+)
+def send_message(call: Call, text: str, category: str = "info", priority: int = 3, **header: str) -> Data:
+    """Leave a note for another agent, or for all. A message is never a rule."""
+    if not 1 <= priority <= 5:
+        raise Refusal("priority must be a whole number from 1 to 5, the most urgent.")
+    entry, acks = Entry("message", text, {}), []
+    if header.get("reply_to"):
+        parent = find_message(call, header.pop("reply_to"))
+        other = parent["to"] if plain_name(parent["from"]) == plain_name(call.actor) else parent["from"]
+        header = {"to": other, "subject": parent["subject"], **header, "thread": parent["thread"]}
+        entry.fields["links"], acks = ["replies_to:" + parent["id"]], [ack_entry([parent["id"]])]
+    if plain_name(header.get("to", "")) in ("all", "everyone", "*"):
+        del header["to"]
+    entry.fields["data"] = {"category": choose(category, CATEGORIES, "category"), "priority": priority, **present(**header)}
+    write(call, [entry, *acks])
+    return {"id": entry.id, "date": entry.day}
+
+
+def show_messages(call: Call, data: Data) -> str:
+    if data["more"]:
+        call.notices.append(f"{plural(data['more'], 'more message')}: raise --limit.")
+    shown = [f"{message_label(message)}\n{indent(message['text'])}" for message in data["messages"]]
+    return "\n".join(shown) or f"No messages for {one_line(call.actor)}."
+
+
+@operation(
+    "message list",
+    READS,
+    show_messages,
+    Param("--all", "also those that you have read or sent", "flag"),
+    Param("--thread", "the whole thread of this message"),
+    Param("--limit", "the most to show (default 20)", "int"),
+)
+def list_messages(call: Call, all: bool = False, thread: str = "", limit: int = 20) -> Data:
+    """Your unread messages, the most urgent first."""
+    if thread:
+        root = find_message(call, thread)["thread"]
+        messages = [message for message in find_messages(call, "1") if message["thread"] == root]
+    else:
+        messages = find_messages(call, f"({IS_FOR_ME} OR actor = ?1)")[::-1] if all else unread_messages(call)
+    return {"messages": messages[: at_least(limit, 1, "limit")], "more": max(len(messages) - limit, 0)}
+
+
+@operation("message ack", WRITES, "Marked {count} as read.", Param("id", "ids, comma-separated, or all", "list"))
+def ack_messages(call: Call, id: list[str]) -> Data:
+    """Mark messages as read, which takes them off your page."""
+    unread = [message["id"] for message in unread_messages(call)]
+    named = unread if id == ["all"] else [find_message(call, one)["id"] for one in id]
+    if fresh := [one for one in unread if one in named]:
+        write(call, [ack_entry(fresh)])
+    return {"ids": fresh, "count": len(fresh)}
+
+
+def others_activity(call: Call) -> list[Data]:
+    """What each other actor has recorded since this one's last session began or, without hooks, since it last wrote."""
+    me, now = plain_name(call.actor), call.clock()
+    newest = "(SELECT n, actor, instant, type, id FROM entries WHERE n >= ? ORDER BY n DESC LIMIT 2000) AS entries"
+    since = recollect(call.store, "seen.json").get(me)
+    month = rows_of_days(day_number(call.today) - 30, 0)[0]
+    if type(since) is not int:
+        since = call.index.value(f"SELECT instant FROM {newest} WHERE actor = ? LIMIT 1", month, me) or now - 7 * 86400 * 10**6
+    start = rows_of_days(day_number(local_time(max(since, 0))[0]) - 1, 0)[0]
+    rows = call.index.rows(
+        f"SELECT count(*), sum(type = 'task'), max(n + ((type IN {sql_list(DIARY_TYPES)}) << 50)) FROM {newest}"
+        f" WHERE instant > ? AND actor NOT IN ('', ?) AND type NOT IN {sql_list(QUIET_TYPES)} AND {STANDS}"
+        " GROUP BY actor ORDER BY max(instant) DESC LIMIT 100",
+        *(start, since, me),
+    )
+    latest = [call.index.entries("n = ?", row[2] % 2**50)[0] for row in rows]
+    return [
+        {"actor": entry.fields["actor"], "entries": row[0], "task_changes": row[1], "latest": headline(entry.text, 100)}
+        | {"since": local_time(max(since, 0))[0]}
+        for row, entry in zip(rows, latest)
+    ]
