@@ -1029,7 +1029,7 @@ def patch_task(task: Data, changes: Data) -> None:
     for name, value in changes.items():
         if name in ("id", "key") or (name in TASK_FIELDS and not holds(TASK_FIELDS[name], value)):
             continue
-        if name == "task_context" and task.get(name):
+        if name == "task_context" and not value.startswith(task.get(name, "")):
             task[name] += "\n" + value
         elif value in ("", []) and name != "title":
             task.pop(name, None)
@@ -1297,7 +1297,7 @@ CREATE INDEX entries_by_id ON entries (id);
 CREATE INDEX entries_by_type ON entries (type, instant) WHERE type != 'note';
 CREATE TABLE marks (n INT, kind TEXT, value TEXT, PRIMARY KEY (n, kind, value)) WITHOUT ROWID;
 CREATE INDEX marks_by_value ON marks (kind, value);
-CREATE TABLE days (day INTEGER PRIMARY KEY, digest INT, weight INT);
+CREATE TABLE days (day INTEGER PRIMARY KEY, digest INT, weight INT, changes INT);
 CREATE TABLE day_lines (day INTEGER PRIMARY KEY, line TEXT, best TEXT);
 CREATE TABLE summaries (path TEXT, version TEXT, span TEXT, instant INT, text TEXT, author TEXT);
 CREATE INDEX summaries_by_version ON summaries (version);
@@ -1381,6 +1381,10 @@ def plain_words(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(".!")
 
 
+def mentioned_titles(text: str) -> list[str]:
+    return [plain_name(title) for title in re.findall(r"\[\[([^][|#\n]{1,200})(?:[|#][^][\n]{0,200})?]]", text)]
+
+
 def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
     """The (kind, value) pairs by which an entry can be looked up."""
     fields, data = entry.fields, entry.data
@@ -1389,7 +1393,7 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
     for link in fields.get("links", ()):
         yield link.partition(":")[::2]
     if "[[" in entry.text:
-        yield from (("mentions", plain_name(title)) for title in re.findall(r"\[\[([^][|#\n]{1,200})[^][\n]{0,200}]]", entry.text))
+        yield from (("mentions", title) for title in mentioned_titles(entry.text))
     if entry.type in ("task", "cycle"):
         yield "task", task_key(entry)
     elif entry.type in ("fact", "skill", "correction"):
@@ -1398,6 +1402,8 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "to", plain_name(str(data.get("to", "")))
     elif entry.type == "ack":
         yield from (("read", f"{id} {plain_name(fields.get('actor', ''))}") for id in as_list(data.get("messages")))
+    if "title" in data:
+        yield "title", plain_name(str(data["title"]))
     yield from (("applied", str(mark)) for mark in as_list(data.get("applied")))
     if "session" in fields and (entry.type in DIARY_TYPES or "applied" in data):
         yield "session", fields["session"]
@@ -1526,7 +1532,7 @@ class Loader:
     def describe_day(self, day: int) -> None:
         """Work out a day's digest and line, from the entries that still stand."""
         rows = self.db.execute(
-            f"SELECT weight, n, text, id, type IN {sql_list(DIARY_TYPES)}, {STANDS} FROM entries"
+            f"SELECT weight, n, text, id, type IN {sql_list(DIARY_TYPES)}, {STANDS}, type FROM entries"
             f" WHERE n BETWEEN ? AND ? AND type NOT IN {sql_list(QUIET_TYPES)} ORDER BY weight DESC, n DESC",
             rows_of_days(day, day),
         ).fetchall()
@@ -1538,7 +1544,8 @@ class Loader:
         digest = sum(zlib.crc32((row[3] + row[2]).encode()) for row in diary)
         weight = diary[0][0] * 1000 + min(len(diary), 999) if diary else 0
         line = join_headlines([row[:3] for row in shown[:20]], len(shown))
-        self.db.execute("REPLACE INTO days VALUES (?, ?, ?)", (day, digest, weight))
+        changes = sum(row[6] != "decision" for row in diary)
+        self.db.execute("REPLACE INTO days VALUES (?, ?, ?, ?)", (day, digest, weight, changes))
         self.db.execute("REPLACE INTO day_lines VALUES (?, ?, ?)", (day, line, headline(shown[0][2])))
 
     def fold_tasks(self, keys: set[str]) -> None:
@@ -1903,6 +1910,10 @@ class Operation:
     def __init__(self, name: str, access: str, show: Callable[[Call, Data], str], params: Sequence[Param]) -> None:
         self.name, self.access, self.show, self.params = name, access, show, params
 
+    @property
+    def identity(self) -> list[Param]:
+        return [param for param in IDENTITY if param.name not in [own.name for own in self.params]]
+
     def __call__(self, function: Callable[..., Data]) -> Callable[..., Data]:
         self.function, self.help = function, (function.__doc__ or "").partition("\n")[0]
         OPERATIONS[self.name] = self
@@ -1915,7 +1926,7 @@ class Operation:
                 arguments[param.name] = param.convert(given[param.name])
             elif param.required:
                 raise Misuse(f"{self.name} needs {param.name}: {param.help}.")
-        for param in IDENTITY:
+        for param in self.identity:
             if given.get(param.name) and (name := one_line(param.convert(given[param.name]))):
                 if (self.name, param.name) == ("rule prefer", "user"):
                     raise Misuse("rule prefer is for the current user only. Leave out user.")
@@ -2942,9 +2953,9 @@ class Filters:
                 self.values += map(plain_name, names)
         if types := [choose(kind, SEARCHED_TYPES, "type") for kind in given.get("type", ())]:
             conditions.append("(" + " OR ".join(map(of_type, types)) + ")")
-        if given.get("by"):
+        if given.get("actor"):
             conditions.append("actor = ?")
-            self.values.append(plain_name(given["by"]))
+            self.values.append(plain_name(given["actor"]))
         oldest = rows_of_days(day_number(call.today) - call.store.settings["episode_days"], 0)[0]
         expired = f"SELECT n FROM entries WHERE {of_type('episode')} AND n + 0 < {oldest}"
         chosen = " AND ".join([*conditions, "n BETWEEN {} AND {}".format(*self.rows)])
@@ -3478,7 +3489,7 @@ def objects_named(call: Call, query: str, entities: Sequence[str]) -> list[str]:
     Param("--tags", "only entries with any of these tags; also picks the rules", "list"),
     Param("--entities --entity", "only entries about any of these", "list"),
     Param("--type", "only these types", "list"),
-    Param("--by", "only this actor's entries"),
+    Param("--actor", "only this actor's entries"),
     Param("--since", "the first day, YYYY-MM-DD"),
     Param("--until", "the last day"),
     Param("--limit", "the most facts to give (default 10)", "int"),
@@ -3497,7 +3508,6 @@ def recall(call: Call, query: str = "", limit: int = 10, **given: Any) -> Data:
     for param in OPERATIONS["recall"].params[1:7]:
         for flag in (flag[2:] for flag in param.flags if nested.get(flag[2:]) is not None):
             given.setdefault(param.name, param.convert(nested[flag]))
-    given.setdefault("by", nested.get("actor") if isinstance(nested.get("actor"), str) else call.names.get("given actor"))
     objects = objects_named(call, query, given.get("entity", ()))
     wanted = given.get("constraints") or "constraints" in given.get("include", ())
     rules, other_tags = current_rules(call, given.get("tags", ()), objects) if wanted or objects else ([], {})
@@ -3510,3 +3520,825 @@ def recall(call: Call, query: str = "", limit: int = 10, **given: Any) -> Data:
     note_delivery(call, constraints)
     answer = derive_answer(call, given.get("route", ""), query, found["facts"]) if given.get("answer") else {}
     return {"constraints": constraints, **answer, **found}
+
+
+# ======================================================================================================================
+# Task values: the plain meaning of what a person or a model wrote for a field
+# ======================================================================================================================
+
+SYNONYMS = {
+    "done": "complete completed finished closed resolved fixed",
+    "in-progress": "inprogress wip doing started active ongoing",
+    "in-review": "inreview review needs-review reviewing ready-for-review",
+    "todo": "to-do open pending new not-started",
+    "critical": "urgent highest",
+    "medium": "normal med",
+    "bug": "bugfix bug-fix fix",
+    "feature": "feat enhancement",
+}
+DERIVED_FIELDS = ("id", "key", "created_at", "updated_at", "waits_on", "actions")  # a model may send these back
+
+
+def plain_choice(value: object, options: tuple[str, ...]) -> str:
+    word = "-".join(words_of(value[:40])) if isinstance(value, str) else ""
+    for option in options:
+        if word == option or word in SYNONYMS.get(option, "").split():
+            return option
+    raise Refusal(f"{clip(to_json(value), 60)} is not one of: {', '.join(options)}")
+
+
+def plain_text(value: object) -> str:
+    if type(value) not in (str, int, float):
+        raise Refusal(f"{clip(to_json(value), 60)} must be a string")
+    return str(value).strip()
+
+
+def plain_number(value: object) -> float:
+    try:
+        number: float = Param("the value", "", "number").convert(value)
+        return number
+    except Misuse:
+        raise Refusal(f"{clip(to_json(value), 60)} must be a number") from None
+
+
+def split_stamp(text: str) -> tuple[str, str]:
+    """The day of a date or an ISO time, and its time of day if it has one."""
+    timed = len(text) > 14 and text[10] in "Tt " and text[4] + text[7] == "--"
+    day = parse_day(text[:10] if timed else text)
+    return day, parse_time(day, text[11:].strip()) if timed else ""
+
+
+def plain_time(value: object) -> str:
+    day, clock = split_stamp(plain_text(value))
+    return f"{day}T{clock[:8]}{clock[-6:]}" if clock else f"{day}T00:00:00Z"
+
+
+def plain_value(name: str, kind: str | tuple[str, ...], value: Any) -> Any:
+    """A field's value as it is stored, except that references to tasks are still as they were written."""
+    if isinstance(kind, tuple):
+        return plain_choice(value, kind)
+    if kind == "decisions":
+        return [item if isinstance(item, dict) else plain_text(item) for item in as_list(value)]
+    if kind in ("texts", "tasks"):
+        items = [text for item in as_list(value) if item is not None and (text := plain_text(item))]
+        return split_list(items) if isinstance(value, str) and (kind == "tasks" or name == "tags") else items
+    return plain_number(value) if kind == "number" else plain_time(value) if kind == "time" else plain_text(value)
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def missing_proof(task: Data) -> list[str]:
+    """Why a task's own fields do not show that it is done."""
+    evidence = " ".join(" ".join(task.get("evidence", ())).casefold().split())
+    unmet = [step for step in task.get("validation_steps", ()) if " ".join(step.casefold().split()) not in evidence]
+    if not evidence:
+        return ["it has no evidence"]
+    return [f"its evidence does not mention {', '.join(map(repr, unmet))}"] if unmet else []
+
+
+# ======================================================================================================================
+# The board: reading tasks, and changing them in one write
+# ======================================================================================================================
+
+WAITS = (  # the tasks that this one waits on, of those for which a further condition holds
+    "EXISTS (SELECT 1 FROM task_references r JOIN tasks other ON other.key = r.other"
+    " WHERE r.key = tasks.key AND r.field IN {} AND {})"
+)
+WAITS_ON_OPEN = WAITS.format(("depends_on", "blocked_by"), "other.open")
+IS_UNBLOCKED = f"(status = 'blocked' AND {WAITS.format('''('blocked_by')''', 'NOT other.open')})"
+IS_READY = f"open AND (status IN ('todo', 'ready') OR {IS_UNBLOCKED}) AND NOT {WAITS_ON_OPEN}"
+FINISHED = frozenset("done finished completed fixed closed shipped resolved implemented merged landed".split())
+
+
+def load_tasks(index: Index, condition: str, *values: object, kind: str = "task") -> list[Data]:
+    """Tasks as they are stored: with their key, and keys for references."""
+    rows = index.rows(f"SELECT number, key, fields FROM tasks WHERE kind = '{kind}' AND {condition}", *values)
+    stored = json.loads("[" + ",".join(row[2] for row in rows) + "]")
+    return [{"id": task_label(kind, number), **task, "key": key} for (number, key, _), task in zip(rows, stored)]
+
+
+def task_labels(index: Index, keys: Collection[str]) -> dict[str, tuple[str, bool]]:
+    """The label of each key, and whether its task is open."""
+    rows = index.rows(f"SELECT key, kind, number, open FROM tasks WHERE key IN {sql_list(filter(is_id, keys))}")
+    return {key: (task_label(kind, number), bool(still_open)) for key, kind, number, still_open in rows}
+
+
+def public_tasks(index: Index, tasks: list[Data]) -> list[Data]:
+    """Turn stored tasks into what users see: labels for references, and what each still waits on."""
+    referring = [(task, name) for name in REFERENCE_FIELDS for task in tasks if name in task]
+    labels = task_labels(index, {key for task, name in referring for key in as_list(task[name])})
+    for task, name in referring:
+        known = [labels.get(key, (key, False)) for key in as_list(task[name])]
+        task[name] = [label for label, _ in known] if isinstance(task[name], list) else known[0][0]
+        if TASK_FIELDS[name] == "tasks" and is_open(task) and (waits := [label for label, waiting in known if waiting]):
+            task["waits_on"] = list(dict.fromkeys(task.get("waits_on", []) + waits))
+    for task in tasks:
+        del task["key"]
+    return tasks
+
+
+def open_tasks(index: Index, limit: int) -> tuple[list[Data], int]:
+    """The open tasks that matter most, and how many are open. One that cannot start yet ranks with the blocked."""
+    rank = f"CASE WHEN rank / 100 = 2 AND {WAITS_ON_OPEN} THEN rank + 200 ELSE rank END"
+    likely = f"SELECT key FROM tasks WHERE kind = 'task' AND open = 1 ORDER BY rank, number LIMIT {limit * 4 + 100}"
+    tasks = load_tasks(index, f"key IN ({likely}) ORDER BY {rank}, number LIMIT {limit}")
+    return public_tasks(index, tasks), index.value("SELECT count(*) FROM tasks WHERE kind = 'task' AND open = 1")
+
+
+def renumbered(index: Index) -> list[tuple[str, str, int, str]]:
+    """The (key, kind, number, notice) of each task that lost its number in a merge and has not yet claimed its new one."""
+    rows = index.rows("SELECT key, kind, claim, number FROM tasks INDEXED BY tasks_moved WHERE number != claim")
+    notice = "Two clones each made a {}. The later one is now {}."
+    return [(key, kind, new, notice.format(task_label(kind, old), task_label(kind, new))) for key, kind, old, new in rows]
+
+
+def task_title(task: Data) -> str:
+    return str(task.get("title", task.get("name", "")))
+
+
+class Board:
+    """Changes to tasks and cycles that are not written yet. Every look-up sees them. The caller holds the lock."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.tasks: dict[str, Data] = {}  # by key, each that was looked up or made
+        self.entries: list[Entry] = []
+        self.aliases: dict[str, Data] = {}  # what this update calls the tasks that it makes
+        self.numbers: dict[str, int] = {}
+        for key, kind, number, notice in renumbered(call.index):
+            self.entries.append(Entry(kind, notice, {"data": {"key": key, "number": number}}))
+            call.notices.append(notice)
+
+    def stored(self, kind: str, condition: str, value: object) -> list[Data]:
+        return [self.tasks.setdefault(task["key"], task) for task in load_tasks(self.call.index, condition, value, kind=kind)]
+
+    def by_title(self, title: str, kind: str = "task") -> Data | None:
+        known = [self.aliases[name] for name in [f"{kind} {plain_words(title)}"] if name in self.aliases]
+        return next(filter(is_open, known or self.stored(kind, "title = ?", plain_words(title))), None)
+
+    def find(self, label: str, kind: str = "task") -> Data:
+        digits = label.strip().lower().removeprefix(kind).lstrip("-_ #")
+        number = int(digits) if digits.isdecimal() and len(digits) < 10 else -1
+        task = self.aliases.get(task_label(kind, number)) or next(iter(self.stored(kind, "number = ?", number)), None)
+        task = task or self.aliases.get(plain_name(label)) or self.by_title(label, kind)
+        if not task:
+            raise Refusal(f"There is no {kind} {clip(label, 60)!r}. `{kind} list` gives the ids.")
+        return task
+
+    def make(self, kind: str, title: str) -> Data:
+        """A new task or cycle. Its other fields follow by `change`, so that new tasks can refer to one another."""
+        if not title.strip():
+            raise Refusal(f"A {kind} needs a {'title' if kind == 'task' else 'name'}.")
+        last = self.numbers.get(kind) or self.call.index.value("SELECT max(number) FROM tasks WHERE kind = ?", kind) or 0
+        number = self.numbers[kind] = last + 1
+        label = task_label(kind, number)
+        fields = {"title": title, "status": "todo", "priority": "medium"} if kind == "task" else {"name": title}
+        entry = Entry(kind, f"Added {label}: {title}", {"data": {"number": number, "set": fields}})
+        self.entries.append(entry)
+        task = self.tasks[entry.id] = {"id": label, **fields, "key": entry.id}
+        self.aliases[label] = self.aliases[f"{kind} {plain_words(title)}"] = task
+        return task
+
+    def stored_value(self, task: Data, name: str, value: Any) -> Any:
+        kind = {**TASK_FIELDS, **CYCLE_FIELDS}[name]
+        value = plain_value(name, kind, value)
+        if name not in REFERENCE_FIELDS:
+            return value
+        others = [self.find(label, "cycle" if kind == "cycle" else "task") for label in as_list(value)]
+        keys = list(dict.fromkeys(other["key"] for other in others))
+        if task["key"] in (self.awaited(keys) if kind == "tasks" else keys):
+            raise Refusal(f"{task['id']} would wait on itself. Leave that link out.")
+        return keys if kind == "tasks" else keys[0]
+
+    def waits(self, task: Data) -> list[Data]:
+        keys = task.get("depends_on", []) + task.get("blocked_by", [])
+        return [other for key in keys for other in ([self.tasks[key]] if key in self.tasks else self.stored("task", "key = ?", key))]
+
+    def awaited(self, keys: list[str]) -> set[str]:
+        seen, queue = set(keys), [self.tasks[key] for key in keys]
+        for task in queue:
+            fresh = [other for other in self.waits(task) if other["key"] not in seen]
+            seen.update(other["key"] for other in fresh)
+            queue += fresh
+        return seen
+
+    def change(self, task: Data, changes: Data, making: bool = False) -> Entry | None:
+        """Apply stored values. Returns the entry that records them, or nothing if they change nothing."""
+        if changes.get("status", "blocked") != "blocked" and task.get("blocked_reason"):
+            changes = {"blocked_reason": "", **changes}
+        if changes.get("status") == "blocked" and "reasoning" in changes:
+            changes = {"blocked_reason": changes["reasoning"], **changes}
+        who = present(actor=changes.get("actor"), reason=changes.get("reasoning"), tags=changes.get("tags", task.get("tags")))
+        changes = {name: value for name, value in changes.items() if task.get(name, value and None) != value}
+        if not changes:
+            return None
+        patch_task(task, changes)
+        if making:
+            entry = next(entry for entry in reversed(self.entries) if entry.id == task["key"])
+        else:
+            entry = Entry(task["id"].partition("-")[0].lower(), "", {"data": {"key": task["key"], "set": {}}})
+            self.entries.append(entry)
+        entry.data["set"].update(changes)
+        entry.fields.update(who)
+        entry.text = describe_change(task, entry)
+        return entry
+
+    def unproven(self, task: Data) -> list[str]:
+        waiting = [other["id"] for other in self.waits(task) if is_open(other)]
+        return missing_proof(task) + [f"it waits on {', '.join(waiting)}"] * bool(waiting)
+
+    def commit(self, others: Sequence[Entry] = ()) -> None:
+        if self.entries or others:
+            write(self.call, [*self.entries, *others])
+            forget_note(self.call.store, OPEN_TITLES)
+
+
+def describe_change(task: Data, entry: Entry) -> str:
+    """The text of a task's entry: a headline, and then the words that search should find."""
+    changes = entry.data["set"]
+    verb = "deleted" if changes.get("deleted_at") else changes.get("status", "changed")
+    first = f"{task['id']} {verb}" if "key" in entry.data else f"Added {task['id']}"
+    worded = [name for name, value in changes.items() if value and TASK_FIELDS.get(name, "text") in ("text", "texts")]
+    details = [f"{name}: {'; '.join(as_list(changes[name]))}" for name in worded if name not in ("title", "name", "actor")]
+    return "\n".join([f"{first}: {one_line(task_title(task))}", *details])
+
+
+def claims_finished(text: str) -> list[str]:
+    """The sentences that say something was finished."""
+    if not any(word in text.lower() for word in FINISHED):
+        return []
+    sentences = ((sentence, set(words_of(sentence))) for sentence in text[:20_000].replace(". ", "\n").split("\n"))
+    return [sentence for sentence, words in sentences if words & FINISHED and not words & {*NEGATIONS, "will", "once", "until"}]
+
+
+def suggest_closing(call: Call, text: str) -> None:
+    """Point out the open tasks that a new entry calls finished. Most entries get by without opening the index."""
+    sentences = claims_finished(text)
+    if not sentences or not os.path.exists(os.path.join(call.store.root, "local", "index.sqlite")):
+        return
+    titles = recollect(call.store, OPEN_TITLES).get("titles")
+    if not isinstance(titles, list):
+        call.deadline = time.monotonic() + 0.5
+        rows = call.index.rows("SELECT number, title FROM tasks WHERE kind = 'task' AND open = 1 ORDER BY rank LIMIT 1000")
+        titles = [f"{task_label('task', number)} {' '.join(key_words(title) - FINISH_VERBS)}" for number, title in rows]
+        remember(call.store, OPEN_TITLES, {"titles": titles})
+    said = [(sentence.upper(), key_words(sentence)) for sentence in sentences[:20]]
+    labels = [
+        label
+        for label, *words in (str(title).split() or [""] for title in titles)
+        if any(label in upper or len(known.intersection(words)) > len(words) * 0.7 for upper, known in said)
+    ]
+    for label in labels[:3]:
+        call.notices.append(f"This may finish {label}. If so, close it: {call.command} task done {label} -e 'the evidence'")
+
+
+FINISH_VERBS = frozenset(("add", "fix", "implement", "finish", "mak", "writ", "build"))  # stems that a report rewords
+
+
+# ======================================================================================================================
+# Task commands
+# ======================================================================================================================
+
+TASK_ID = Param("id", "such as TASK-001")
+REASONING = Param("-r --reason --reasoning", "why", "text")
+BLOCKED_BY = Param("--blocked-by", "ids of the tasks that block it", "list")
+VALIDATION = Param("--validation", "steps that its evidence must mention", "list")
+EVIDENCE = Param("-e --evidence", "what shows that it is done", "items")
+TASK_PARAMS = (
+    Param("-p --priority", "low, medium, high or critical"),
+    Param("-d --description", "what it is about", "text"),
+    Param("--status", "backlog, todo, ready, in-progress, in-review, blocked or done"),
+    Param("--assignee", "who is to do it"),
+    Param("--done-when", "a criterion", "items"),
+    TAGS,
+    Param("--type", "feature, bug, chore, spike or enabler"),
+    Param("--estimate-hours", "an estimate", "number"),
+    Param("--depends-on", "ids of the tasks to finish first", "list"),
+    BLOCKED_BY,
+    Param("--recurrence", "how it repeats"),
+    Param("--owner", "its owner"),
+    Param("--reviewer", "its reviewer"),
+    Param("--parent", "its parent's id"),
+    Param("--order", "its place among subtasks", "number"),
+    Param("--due-at", "a date or time"),
+    VALIDATION,
+    Param("--cycle", "such as CYCLE-001"),
+    Param("--impact-score", "a score", "number"),
+    EVIDENCE,
+    REASONING,
+)
+FIELD_OF_FLAG = {
+    **{flag: flag + "_id" for flag in ("owner", "reviewer", "parent", "cycle")},
+    "done_when": "acceptance_criteria",
+    "recurrence": "recurrence_rule",
+    "order": "subtask_order",
+    "validation": "validation_steps",
+    "context_summary": "task_context_summary",
+}
+
+
+def task_line(task: Data, room: int = 400) -> str:
+    marks = ["deleted" if task.get("deleted_at") else task["status"]] + [task["priority"]] * (task["priority"] != "medium")
+    marks += [f"{word} {task[name]}" for name, word in (("assignee", "for"),) if name in task]
+    marks += ["due " + task["due_at"][:10]] if "due_at" in task else []
+    marks += ["waits on " + ", ".join(task["waits_on"][:3])] if "waits_on" in task else []
+    why = f" (blocked: {task['blocked_reason']})" if task["status"] == "blocked" and "blocked_reason" in task else ""
+    return clip(one_line(f"{task['id']} [{clip(', '.join(marks), 100)}] {task['title']}{why}"), room)
+
+
+def show_task_line(call: Call, task: Data) -> str:
+    if "duplicate" in task:
+        call.notices.append(f"Not added: {task['id']} is open with that title. Use `task update`, or --again for a second.")
+    return task_line(task)
+
+
+def change_task(call: Call, label: str, flags: Data, title: str | None = None) -> Data:
+    """Change one task or, given a title, make one."""
+    if not call.store.exists:  # a refusal must leave no store behind
+        plan_task(Board(call), label, flags, title)
+    with call.locked():
+        board = Board(call)
+        task = plan_task(board, label, flags, title)
+        shown = public_tasks(call.index, [mask_all(task, [])])[0]
+        board.commit()
+    return shown
+
+
+def plan_task(board: Board, label: str, flags: Data, title: str | None) -> Data:
+    if title is not None and not flags.get("again") and (same := board.by_title(title)):
+        return {**same, "duplicate": True}
+    task = board.find(label) if title is None else board.make("task", title.strip())
+    fields = {FIELD_OF_FLAG.get(flag, flag): value for flag, value in flags.items() if flag != "again"}
+    changes = {}
+    for name, value in fields.items():
+        try:
+            if not is_blank(value) or name != "title":
+                changes[name] = "" if is_blank(value) and not isinstance(TASK_FIELDS[name], tuple) else board.stored_value(task, name, value)
+        except Refusal as error:
+            raise Refusal(f"{name}: {str(error).rstrip('.')}.") from None
+    was_done = task["status"] == "done"
+    board.change(task, changes, making=title is not None)
+    if task["status"] == "done" and not was_done and (reasons := board.unproven(task)):
+        raise Refusal(f"{task['id']} cannot be done: {' and '.join(reasons)}. Settle that, and give evidence with -e.")
+    return task
+
+
+@operation("task add", WRITES, show_task_line, Param("title", "what is to be done", "text"), *TASK_PARAMS, Param("--again", "even if an open task has this title", "flag"))
+def add_task(call: Call, title: str, **flags: Any) -> Data:
+    """Add a task."""
+    return change_task(call, "", flags, title)
+
+
+@operation("task update", WRITES, show_task_line, TASK_ID, Param("--title", "a new title"), *TASK_PARAMS)
+def update_task(call: Call, id: str, **flags: Any) -> Data:
+    """Change the fields that are named. An empty value clears one."""
+    if not flags:
+        raise Misuse("Nothing to change. Name a field, such as --status or --title.")
+    return change_task(call, id, flags)
+
+
+@operation("task start", WRITES, show_task_line, TASK_ID, REASONING)
+def start_task(call: Call, id: str, **flags: Any) -> Data:
+    """Mark a task as in progress."""
+    return change_task(call, id, {**flags, "status": "in-progress"})
+
+
+@operation("task block", WRITES, show_task_line, TASK_ID, Param("-r --reason --reasoning", "why", "text", required=True), BLOCKED_BY)
+def block_task(call: Call, id: str, **flags: Any) -> Data:
+    """Mark a task as blocked, and say why."""
+    return change_task(call, id, {**flags, "status": "blocked"})
+
+
+@operation("task unblock", WRITES, show_task_line, TASK_ID, REASONING)
+def unblock_task(call: Call, id: str, **flags: Any) -> Data:
+    """Put a blocked task back to todo."""
+    blocked = Board(call).find(id)["status"] == "blocked"
+    return change_task(call, id, {**flags, "blocked_by": [], **present(status=blocked and "todo")})
+
+
+@operation("task done", WRITES, show_task_line, TASK_ID, EVIDENCE, REASONING, VALIDATION, Param("--context-summary", "what to know of it later", "text"))
+def finish_task(call: Call, id: str, **flags: Any) -> Data:
+    """Close a task. It needs evidence that mentions each validation step, and no open dependency."""
+    return change_task(call, id, {**flags, "status": "done"})
+
+
+@operation("task delete", WRITES, show_task_line, TASK_ID, REASONING)
+def delete_task(call: Call, id: str, **flags: Any) -> Data:
+    """Take a task off the lists. Its history and its number stay."""
+    return change_task(call, id, {**flags, "deleted_at": "T".join(local_time(call.clock()))})
+
+
+def show_tasks(call: Call, data: Data) -> str:
+    if data.get("more"):
+        call.notices.append(f"{plural(data['more'], 'more task')}: raise --limit, or filter by --status.")
+    return "\n".join(task_line(task, 260) for task in data["tasks"]) or "No tasks."
+
+
+@operation(
+    "task list",
+    READS,
+    show_tasks,
+    Param("--ready", "those that can start now, by priority", "flag"),
+    Param("--all", "done ones too", "flag"),
+    Param("--done", "only done ones", "flag"),
+    Param("--deleted", "only deleted ones", "flag"),
+    Param("--status", "only this status"),
+    Param("--cycle", "only this cycle's"),
+    Param("--limit", "the most to list (default 100, or all as JSON)", "int"),
+)
+def list_tasks(call: Call, status: str = "", cycle: str = "", limit: int | None = None, **only: bool) -> Data:
+    """The open tasks, those that matter most first."""
+    status = "done" if only.get("done") else status and plain_choice(status, STATUSES)
+    deleted = "NOT open AND json_extract(fields, '$.deleted_at') NOTNULL"
+    conditions = [deleted if only.get("deleted") else f"NOT ({deleted})" if status or only.get("all") else "open = 1"]
+    conditions += [f"status = '{status}'"] * bool(status) + [IS_READY] * bool(only.get("ready"))
+    conditions += ["key IN (SELECT key FROM task_references WHERE other = ?)"] * bool(cycle)
+    values = [Board(call).find(cycle, "cycle")["key"]] if cycle else []
+    call.notices[:] = [row[3] for row in renumbered(call.index)]
+    where, order = " AND ".join(conditions), "rank % 100, number" if only.get("ready") else "rank, number"
+    limit = at_least(limit, 1, "limit") if limit is not None else 10**9 if call.as_json else 100
+    tasks = public_tasks(call.index, load_tasks(call.index, f"{where} ORDER BY {order} LIMIT {limit}", *values))
+    total = call.index.value(f"SELECT count(*) FROM tasks WHERE kind = 'task' AND {where}", *values) if len(tasks) == limit else 0
+    return {"tasks": tasks, **present(more=max(total - limit, 0))}
+
+
+def show_task(call: Call, task: Data) -> str:
+    told = ("id", "title", "status", "priority", "history", "decisions", "notices", "actor", "reasoning")
+    lines = [task_line(task, 10**6)]
+    for name, value in task.items():
+        if name not in told:
+            lines.append(indent(f"{name}: " + "; ".join(item if isinstance(item, str) else to_json(item) for item in as_list(value))))
+    lines += [one_line(f"Decision {row['id']}: {row['title']}") for row in task["decisions"]]
+    for row in task["history"]:
+        why = f" (why: {row['reason']})" if row["reason"] else ""
+        lines.append(one_line(f"{row['date']} {row['time'][:5]} {row['actor']}: {row['text']}{why}"))
+    return "\n".join(lines)
+
+
+@operation("task show", READS, show_task, TASK_ID)
+def task_history(call: Call, id: str) -> Data:
+    """A task in full, with who changed it, when and why."""
+    task, history = Board(call).find(id), []
+    for entry in call.index.entries(f"{marked('task')} ORDER BY instant, n", task["key"]):
+        changes = entry.data["set"] if isinstance(entry.data.get("set"), dict) else {}
+        named = ", ".join(name for name in changes if name not in ("status", "actor", "reasoning") and "key" in entry.data)
+        text = headline(entry.text).partition(": ")[0] + f" ({named})" * bool(named)
+        who = {name: entry.fields.get(name, "") for name in ("actor", "reason")}
+        history.append({"id": entry.id, "date": entry.day, "time": entry.time, **who, "text": text})
+    linked = call.index.entries(f"{marked('references')} AND type = 'decision' AND {STANDS}", task["key"])
+    decisions = [{"id": entry.id, "title": headline(entry.text)} for entry in linked]
+    return {**public_tasks(call.index, [task])[0], "decisions": decisions, "history": history}
+
+
+def show_cycles(call: Call, data: Data) -> str:
+    lines = [one_line(f"{cycle['id']} {cycle['name']}: {cycle.get('goal', '')}") for cycle in data["cycles"]]
+    return "\n".join(lines) or "No cycles. An update makes one, with new_cycles."
+
+
+@operation("cycle list", READS, show_cycles)
+def list_cycles(call: Call, limit: int = 10**9) -> Data:
+    """The cycles that tasks can belong to, newest first."""
+    return {"cycles": public_tasks(call.index, load_tasks(call.index, f"1 ORDER BY number DESC LIMIT {limit}", kind="cycle"))}
+
+
+# ======================================================================================================================
+# Decisions, the context and the current state
+# ======================================================================================================================
+
+STANDING_TEXTS = {"context": "context", "current_state": "state"}  # an update's key, and the type of its entries
+
+
+def decision_text(title: str, parts: Mapping[str, str]) -> str:
+    return "\n".join([title.strip(), *(f"{name.capitalize()}: {text.strip()}" for name, text in parts.items() if text.strip())])
+
+
+def decision_entry(text: str, tasks: Iterable[Data]) -> Entry:
+    return Entry("decision", text, present(links=list(dict.fromkeys("references:" + task["key"] for task in tasks))))
+
+
+@operation(
+    "decision add",
+    WRITES,
+    "Recorded decision {id}.",
+    Param("title", "what was decided, in a line", "text"),
+    Param("--context", "what led to it", "text"),
+    Param("--decision", "the decision in full", "text"),
+    Param("--tasks", "ids of the tasks that it bears on", "list"),
+)
+def add_decision(call: Call, title: str, context: str = "", decision: str = "", tasks: Sequence[str] = ()) -> Data:
+    """Record a decision."""
+    check_entry(Entry("decision", title, {}))
+    text = decision_text(title, {"decision": decision, "context": context})
+    entry = decision_entry(text, map(Board(call).find, tasks) if tasks else ())
+    write(call, [entry])
+    return {"id": entry.id, "date": entry.day}
+
+
+def standing_texts(call: Call) -> dict[str, str]:
+    return {key: "".join(entry.text for entry in call.index.latest(kind)) for key, kind in STANDING_TEXTS.items()}
+
+
+def standing_entries(call: Call, given: Mapping[str, str]) -> list[Entry]:
+    """Entries for the texts that differ from those that stand."""
+    current = standing_texts(call)
+    texts = {key: given.get(key, "").strip() for key in STANDING_TEXTS}
+    return [Entry(STANDING_TEXTS[key], text, {}) for key, text in texts.items() if text and text != current[key]]
+
+
+@operation(
+    "context set",
+    WRITES,
+    lambda call, data: f"Set the {' and the '.join(data['changed'])}." if data["changed"] else "That is as it was.",
+    Param("--context", "what the project is", "text"),
+    Param("--current-state", "where the work stands", "text"),
+)
+def set_context(call: Call, **given: str) -> Data:
+    """Replace the context or the current state. Earlier ones stay in the journal."""
+    if not "".join(given.values()).strip():
+        raise Misuse("Nothing to set. Give --context or --current-state some text.")
+    if entries := standing_entries(call, given):
+        write(call, entries)
+    return {"changed": [entry.type for entry in entries]}
+
+
+def show_context(call: Call, data: Data) -> str:
+    return "\n".join(f"{key}:\n{indent(data[key] or '(not set)')}" for key in STANDING_TEXTS)
+
+
+@operation("context show", READS, show_context)
+def read_context(call: Call) -> Data:
+    """The context and the current state, in full."""
+    return standing_texts(call)
+
+
+# ======================================================================================================================
+# The diary: adding an entry, and showing entries with their links
+# ======================================================================================================================
+
+RELATIONS = ("derived_from", "refines", "contradicts", "part_of", "references", "source_of")
+RULE_TYPES = {"constraint": "procedure", "preference": "preference"}  # types of `add` that file a candidate of this kind
+STATED = "type IN ('fact', 'skill', 'correction')"
+
+
+def parse_link(call: Call, text: str) -> str:
+    relation, colon, id = text.partition(":")
+    if not colon:
+        raise Refusal(f"{clip(text, 60)!r} is not a link. Write RELATION:ID, with one of: {', '.join(RELATIONS)}.")
+    target = Board(call).find(id)["key"] if id.lower().startswith("task") else call.index.entry(id).id
+    return f"{choose(relation.replace('-', '_'), RELATIONS, 'relation')}:{target}"
+
+
+def correct(call: Call, entry: Entry, id: str, typed: bool) -> None:
+    """Make `entry` replace another, whose type, tags and entities it takes unless it has its own."""
+    old = call.index.entry(id)
+    if old.type not in (*DIARY_TYPES, "episode", *STANDING_TEXTS.values()):
+        raise Refusal(f"{old.id} is a {old.type}, which cannot be superseded. Use the {old.type} or rule commands.")
+    if (current := replacement(call, old)) is not old:
+        raise Refusal(f"{old.id} was already replaced by {current.id}. Supersede that one.")
+    entry.type = entry.type if typed else "correction" if old.type == "note" else old.type
+    inherited = {name: old.fields[name] for name in ("tags", "entities") if name in old.fields}
+    entry.fields = {**inherited, **entry.fields, "links": [*entry.fields.get("links", ()), "supersedes:" + old.id]}
+
+
+def standing_duplicate(call: Call, entry: Entry) -> Entry | None:
+    """The fact that already says this, of the same tags and entities. A close match is only pointed out."""
+    text = mask(entry.text, [])
+    for other in call.index.entries(f"{marked('says')} AND {STANDS}", checksum(plain_words(text))):
+        new_labels = {mark for mark in entry_marks(entry) if mark[0] in ("tag", "entity")} - set(entry_marks(other))
+        if plain_words(other.text) == plain_words(text) and not new_labels:
+            return other
+    rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)["facts"]
+    if near := closest(text, rivals, "text"):
+        call.notices.append(
+            f"It resembles {near['id']}: {headline(near['text'], 100)}\n"
+            f"If it replaces that: {call.command} add --supersedes {near['id']} {shell_word(clip(one_line(text), 10**4))}"
+        )
+    return None
+
+
+def show_added(call: Call, data: Data) -> str:
+    if "duplicate" in data or data["type"] == "proposal":
+        return show_filed(call, data)
+    return f"Recorded {data['id']} on {data['date']}."
+
+
+@operation(
+    "add",
+    WRITES,
+    show_added,
+    Param("text", "the entry; its first line is its headline", "text"),
+    Param("--date", "an earlier day, YYYY-MM-DD"),
+    Param("--type", "note, fact, skill, decision, correction or episode; constraint or preference proposes a rule"),
+    TAGS,
+    Param("--entities --entity", "what it is about, comma-separated", "list"),
+    Param("--importance", "1 to 5", "int"),
+    Param("--confidence", "1 to 5", "int"),
+    Param("--reason", "why it is worth keeping"),
+    Param("--supersedes", "the id of the entry that this corrects"),
+    Param("--link", f"RELATION:ID, with {', '.join(RELATIONS)}", "list"),
+)
+def add(call: Call, text: str, date: str | None = None, type: str = "", supersedes: str = "", **given: Any) -> Data:
+    """Record an entry in the journal."""
+    kind = choose(type or "note", (*DIARY_TYPES, "episode", *RULE_TYPES), "type")
+    given.update(entities=given.pop("entity", None), links=[parse_link(call, link) for link in given.pop("link", ())])
+    fields = {name: value for name, value in given.items() if value or value == 0}
+    entry = Entry(kind, text, fields, "" if date is None else parse_day(date, call.today))
+    check_entry(entry)
+    if kind in RULE_TYPES:
+        notes = present(confidence=fields.get("confidence", 0) / 5, evidence=as_list(fields.get("reason")), tags=fields.get("tags"))
+        return {"date": call.today, **propose_rule(call, text=text, kind=RULE_TYPES[kind], **notes), "type": "proposal"}
+    if supersedes:
+        correct(call, entry, supersedes, bool(type))
+    with call.locked():
+        if entry.type in ("fact", "skill") and not supersedes and (same := standing_duplicate(call, entry)):
+            return {"id": same.id, "date": same.day, "type": same.type, "duplicate": same.type}
+        write(call, [entry])
+    suggest_closing(call, text)
+    return {"id": entry.id, "date": entry.day, "type": entry.type}
+
+
+def find_titles(call: Call, titles: Collection[str]) -> dict[str, str]:
+    """For each [[title]], the id of the newest entry that has it as its headline or title."""
+    found = {}
+    if titles:
+        patterns = [f"%{''.join(char if char.isascii() and char.isalnum() else '%' for char in title[:20])}%" for title in titles]
+        likely = " OR ".join(["substr(text, 1, 200) LIKE ?"] * len(patterns)) if len(patterns) < 20 else "1"
+        query = f"SELECT substr(text, 1, 800), id FROM entries WHERE ({likely}) AND type IN {sql_list(SEARCHED_TYPES)}"
+        found = {plain_name(headline(text)): id for text, id in call.index.rows(query, *patterns * (likely != "1"))}
+        found.update(call.index.rows("SELECT value, id FROM marks JOIN entries USING (n) WHERE kind = 'title' ORDER BY n"))
+        found.update(call.index.rows("SELECT title, key FROM tasks"))
+    return {title: found[title] for title in titles if title in found}
+
+
+def with_links(call: Call, entries: list[Entry]) -> list[Data]:
+    """Entries as records, with what they link to and what links to them."""
+    mentions = {entry.id: mentioned_titles(entry.text) for entry in entries if "[[" in entry.text}
+    titles, records = find_titles(call, {title for titles in mentions.values() for title in titles}), []
+    kinds = sql_list((*RELATIONS, "supersedes", "replies_to", "mentions", "redacts"))
+    inward = f"SELECT kind, id FROM marks JOIN entries USING (n) WHERE kind IN {kinds} AND value IN (?, ?, ?) ORDER BY n"
+    for entry in entries:
+        title = entry.data["set"].get("title") if isinstance(entry.data.get("set"), dict) else entry.data.get("title")
+        names = (entry.id, plain_name(headline(entry.text)), plain_name(str(title or entry.id)))
+        outward = [f"mentions:{titles.get(title, title if is_id(title) else f'[[{title}]]')}" for title in mentions.get(entry.id, ())]
+        linked = {"links": entry.fields.get("links", []) + outward, "linked_from": [":".join(row) for row in call.index.rows(inward, *names)]}
+        records.append({**entry.record(), **present(**linked)})
+    return records
+
+
+def show_entry(record: Data) -> str:
+    by = f" by {record['actor']}" if "actor" in record else ""
+    marks = [name for name in ("automatic", "redacted") if record.get(name)] + ["#" + tag for tag in record.get("tags", ())]
+    marks += [f"SUPERSEDED by {link[11:]}" for link in record.get("linked_from", ()) if link.startswith("supersedes:")]
+    head = one_line(f"{record['id']} {record['date']} {record['time'][:5]} {record['type']}{by} {' '.join(marks)}")
+    names = ("entities", "importance", "confidence", "reason", "links", "linked_from")
+    notes = [one_line(f"({name.replace('_', ' ')}: {', '.join(map(str, as_list(record[name])))})") for name in names if name in record]
+    return "\n".join([head, indent(record["text"]), *notes])
+
+
+@operation(
+    "show",
+    READS,
+    lambda call, data: "\n\n".join(map(show_entry, data["entries"])) or "Nothing is recorded there.",
+    Param("what", "an entry's id, a day, or days as A..B"),
+)
+def show_entries(call: Call, what: str) -> Data:
+    """Entries in full, with their links."""
+    if what.lower().startswith("task"):
+        entries = call.index.entries(marked("task"), Board(call).find(what)["key"])
+    elif is_id(what.strip().lower().ljust(12, "0")) and not (len(what) == 8 and is_day(find_day(what) or "")):
+        entries = [call.index.entry(what)]
+        if not (call.ask or may_see(call, str(entries[0].data.get("scope")))):
+            raise Refusal(f"{entries[0].id} is about another user's rule. A person can see it in a terminal.")
+    else:
+        rows = rows_of_days(*map(day_number, parse_range(what)))
+        entries = call.index.entries("n BETWEEN ? AND ? AND type NOT IN ('proposal', 'review', 'ack', 'update')", *rows)
+    call.notices += [problem for problem in find_problems(call, "journal") if any(day in problem for day in {entry.day for entry in entries})]
+    return {"entries": with_links(call, entries)}
+
+
+# ======================================================================================================================
+# Setting up: making a store, and changing its settings
+# ======================================================================================================================
+
+
+def share_store(call: Call, project: Project, private: str) -> str:
+    root = os.path.join(project.top, ".vardemem")
+    make_store(root, shared=True)
+    replace_file(os.path.join(call.data_home, "trusted", os.path.basename(private)), project.home + "\n")
+    if list_folder(private + "/journal"):
+        bring = f"{call.command} export --dir {shell_word(private)} | {call.command} import -"
+        call.notices.append(f"Your private diary stays private. To copy it into the shared store: {bring}")
+    return root
+
+
+def show_init(call: Call, data: Data) -> str:
+    kind = "shared: commit it with the project" if data["shared"] else "private: it is outside the project"
+    return f"The store is {data['path']}" + ("." if call.named else f". It is {kind}.")
+
+
+@operation("init", LOCAL, show_init, Param("--shared", "keep it in .vardemem/, to commit", "flag"))
+def init(call: Call, shared: bool = False) -> Data:
+    """Make the store, or trust the shared one that came with the project, and say where it is."""
+    if root := call.named:
+        make_store(root, shared)
+    else:
+        project = find_project(call.folder, call.data_home)
+        project = project if project and project.git else Project(os.path.realpath(call.folder), call.data_home)
+        root = os.path.join(call.data_home, make_project_store(project))
+        if shared or os.path.isdir(os.path.join(project.top, ".vardemem")):
+            root = share_store(call, project, root)
+    return {"path": root, "shared": Store(root, "").shared}
+
+
+def show_settings(call: Call, data: Data) -> str:
+    return "\n".join(f"{name} = {value}  # {SETTINGS[name][2]}" for name, value in data["settings"].items())
+
+
+@operation("config", LOCAL, show_settings, Param("name?", "a setting"), Param("value?", "its new value"))
+def configure(call: Call, name: str = "", value: str | None = None) -> Data:
+    """Show the settings, or change one."""
+    name = name and choose(name.replace("-", "_"), SETTINGS, "setting")
+    if value is None:
+        return {"settings": {key: current for key, current in call.store.settings.items() if name in ("", key)}}
+    changed = {name: parse_setting(name, value)}
+    with call.locked():
+        kept = {key: old for key, old in read_object(call.store.config_path).items() if key.lower() != name}
+        replace_file(call.store.config_path, to_json({**kept, **changed}, 2) + "\n")
+    return {"settings": changed}
+
+
+# ======================================================================================================================
+# Redaction: the one exception to append-only
+# ======================================================================================================================
+
+REDACTED = "[redacted]"
+
+
+def line_digest(day: str, line: str) -> str:
+    """How a redacted line is known again. Short lines have none: they recur innocently, and could be guessed."""
+    plain = plain_words(line.lstrip("-*# "))
+    return fingerprint(day, plain) if len(plain) >= 12 else ""
+
+
+def blot_out(path: str, marker: Entry) -> None:
+    """Put the marker in place of each copy of its entry. Every other byte of the file stays."""
+    lines: list[str] = read_text(path, "surrogateescape").split("\n")
+    spans = DayFile(marker.day, read_text(path)).spans.get(marker.id, [])
+    for first, last in reversed(spans):  # the closing line stays, since it holds the entry's place in an update
+        lines[first - 1 : last - (first != last)] = format_entry(marker).split("\n")[1:-2] if first != last else []
+    if spans:
+        typed = all(first == last for first, last in spans)
+        replace_file(path, "\n".join(lines) + format_entry(marker) * typed)
+
+
+def drop_summaries(path: str, day: str) -> int:
+    """Delete every summary, current or not, that may have been written from a day."""
+    lines = read_text(path, "surrogateescape").split("\n")
+    kept = [line for line in lines if not ((row := parse_summary(line)) and row[1][:10] <= day <= row[1][-10:])]
+    if len(kept) < len(lines):
+        replace_file(path, "\n".join(kept))
+    return len(lines) - len(kept)
+
+
+def purge_local(store: Store, text: str) -> None:
+    """Delete what local/ holds of a text. A saved reply may spell it with escapes, so its words are enough."""
+    words = {word for word in words_of(text) if len(word) > 2 and word.isascii()}
+    for name in list_folder(store.local("refused")):
+        saved = read_text(store.local("refused", name)).lower()
+        if sum(word in saved for word in words) >= len(words) / 2:
+            remove_file(store.local("refused", name))
+    for name in list_folder(store.local("pages")):
+        remove_file(store.local("pages", name))
+    for name in list_folder(store.local("sessions")):
+        remember(store, "sessions/" + name, {"reply": ""})
+    for name in (OPEN_TITLES, "refusals.json", "index.sqlite", "index.sqlite-journal"):
+        forget_note(store, name)
+
+
+@operation("redact", PERSON, "Removed the text of {id}, and {summaries} summaries written from its day.", Param("id", "the entry"), WHY)
+def redact(call: Call, id: str, reason: str = "") -> Data:
+    """Remove a leaked secret or private text for good, leaving a marker."""
+    call.person("redact an entry")
+    entry = call.index.entry(id)
+    call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
+    data = {name: entry.data[name] for name in ("key", "number", "applied", "digest", "verdict", "rule") if name in entry.data}
+    if isinstance(changes := entry.data.get("set"), dict):
+        data["set"] = {name: value for name, value in changes.items() if TASK_FIELDS.get(name, "text") not in ("text", "texts", "decisions")}
+    fields = {name: entry.fields[name] for name in ("actor", "links") if name in entry.fields}
+    marker = Entry(entry.type, REDACTED, {**fields, "redacted": True, **present(data=data)}, entry.day, entry.time, entry.id)
+    digests = sorted({line_digest(entry.day, line) for line in entry.text.split("\n")[:5000]} - {""})
+    record = {"links": ["redacts:" + entry.id], **present(reason=reason), "data": {"day": entry.day, "lines": digests}}
+    with call.locked():
+        files = call.index.rows("SELECT folder || '/' || name, day FROM files")
+        sample = max(entry.text.split("\n"), key=len) if entry.type != "task" else headline(entry.text).partition(": ")[2]
+        others = call.index.rows("SELECT id FROM entries WHERE instr(text, ?) AND id != ? LIMIT 10", sample.strip() or entry.text, entry.id)
+        for path in (path for path, day in files if day == entry.day):
+            blot_out(path, marker)
+        dropped = sum(drop_summaries(path, entry.day) for path, _ in files if path.startswith(call.store.root + "/spine/"))
+        write(call, [Entry("redaction", f"Redacted {entry.id} of {entry.day}", record)])
+        purge_local(call.store, entry.text)
+    call.notices += [f"The same words are also in: {', '.join(row[0] for row in others)}."] * bool(others)
+    call.notices.append("Git history, other clones, backups and hosts' transcripts may still hold it. Rotate a leaked secret.")
+    return {"id": entry.id, "summaries": dropped}
