@@ -4342,3 +4342,916 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
     call.notices += [f"The same words are also in: {', '.join(row[0] for row in others)}."] * bool(others)
     call.notices.append("Git history, other clones, backups and hosts' transcripts may still hold it. Rotate a leaked secret.")
     return {"id": entry.id, "summaries": dropped}
+
+
+# ======================================================================================================================
+# Importers: other people's diaries, and other tools' stores, as records
+# ======================================================================================================================
+
+# A record is what a line of JSON Lines holds. An importer yields them, and raises Refusal to have its file skipped.
+FILLER = {  # words that make no headline
+    *"journal diary daily day log notes note entry entries worklog work session memory for of index readme am pm utc".split(),
+    *"monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split(),
+}
+CLOCK = r"(?i)(?<![\d:])(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m\b)?"
+MEMORY_TYPES = {"feedback": "skill"}  # Claude Code's types of memory; the others are facts
+
+
+def useful_title(heading: str) -> str:
+    """A heading without its date and time, or nothing if that is all it says."""
+    for pattern in (*(row[0] for row in DATE_SPELLINGS), CLOCK.removeprefix("(?i)")):
+        heading = re.sub(pattern, "", heading, count=1, flags=re.IGNORECASE)
+    title = one_line(heading).removesuffix("()").strip(" -–—:|,·#_").removeprefix("[]").strip()
+    return title if set(words_of(title)) - FILLER and not title.isdecimal() else ""
+
+
+def split_lines(text: str, starts: Callable[[str], object]) -> list[str]:
+    """A text in pieces, each from a line that `starts` one. Lines in a code fence start nothing."""
+    pieces: list[list[str]] = [[]]
+    fence = ""
+    for line in text.split("\n"):
+        if not fence and starts(line):
+            pieces.append([])
+        if line.lstrip().startswith(fence or ("```", "~~~")):
+            fence = "" if fence else line.lstrip()[:3]
+        pieces[-1].append(line.rstrip())
+    return [piece for piece in ("\n".join(lines).strip("\n") for lines in pieces) if piece.strip("-*_ \n")]
+
+
+def section_texts(title: str, body: str) -> list[str]:
+    """The entries of a section. A bare list has one for each item, and a title too short to tell much gets a line more."""
+    if not title:
+        items = split_lines(body, lambda line: line[:2] in ("- ", "* ", "+ "))
+        return [item[2:] for item in items] if all(item[:2] in ("- ", "* ", "+ ") for item in items) else [body]
+    if len(title.split()) < 3 and body[:1] not in "|`~#":
+        return [f"{title}: {body.removeprefix('- ').removeprefix('* ')}"]
+    return [f"{title}\n{body}".strip()]
+
+
+def markdown_records(name: str, matter: dict[str, str], body: str) -> Iterator[Data]:
+    """Dated notes. The date is in the path, the front matter or a heading; each section is an entry."""
+    file_day = find_day(os.path.basename(name)) or find_day(name) or find_day(matter.get("date", matter.get("created", "")))
+    stem = os.path.basename(name).rpartition(".")[0]
+    timed = re.match(r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?[-_](?!\d)", stem)
+    slug = useful_title(useful_title(stem[timed.end() :] if timed else stem).replace("-", " ").replace("_", " "))
+    level = "#{1,2} " if "\n## " in "\n" + body and (file_day or "\n### " not in body) else "#{1,3} "
+    day, lead = file_day, useful_title(matter.get("title", "")) or (slug if file_day else "")
+    sections = split_lines(body, re.compile(level).match)
+    for section in sections + [f"{key}: {matter[key]}" for key in ("summary", "description") if matter.get(key)]:
+        heading, _, text = section.partition("\n") if re.match(level, section) else ("", "", section)
+        day = file_day or find_day(heading) or day
+        if not day and not any(find_day(other.partition("\n")[0]) for other in sections if other[0] == "#"):
+            raise Refusal("it has no date that can be read only one way, in its path or a heading. Put YYYY-MM-DD in its name")
+        clock = re.search(CLOCK, heading)
+        title, time_of_day = useful_title(heading), clock[0] if clock else ":".join(timed.groups("00")) if timed else ""
+        if day or text.strip():
+            when = day or next(filter(None, (find_day(other.partition("\n")[0]) for other in sections if other[0] == "#")))
+            for piece in section_texts(title or (lead if text.strip() else ""), text.strip("\n")):
+                labels = present(time=time_of_day, tags=matter_list(matter.get("tags", "")), data=present(title=title))
+                yield {"date": when, "text": piece, "grows": True, **labels}
+            lead = "" if title or text.strip() else lead
+
+
+def memory_record(path: str, matter: dict[str, str], body: str) -> Data:
+    """One of Claude Code's memory files. It has no date, so its day is when it was last saved."""
+    text, title = f"{matter['description'].strip()}\n{body}".strip(), matter["name"]
+    kind = matter.get("type", "").lower()
+    day, clock = local_time(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)
+    labels = {"type": MEMORY_TYPES.get(kind, "fact"), "tags": [kind] * bool(kind), "data": {"title": title}}
+    return {"id": fingerprint("memory", title, text), "date": day, "time": clock, "text": text, "revises": title, **labels}
+
+
+def line_records(content: str, pattern: str, **labels: Any) -> Iterator[Data]:
+    """A record for each line that opens with a date. Any other line continues the one before it."""
+    for piece in split_lines(content, re.compile(pattern).match):
+        if match := re.match(pattern, piece):
+            yield {"date": match[1], "text": piece[match.end() :].strip(), **labels}
+
+
+def file_records(path: str, name: str) -> Iterator[Data]:
+    base = os.path.basename(name).lower()
+    if not os.path.isfile(path) or not base.endswith((".md", ".markdown", ".txt")):
+        raise Refusal("it is not a Markdown or text file" + ". Import it by its own path" * base.endswith(".jsonl"))
+    content = read_source(path)
+    if base == "log.txt" and re.match(r"\s*#\d+ ", content):
+        return line_records(content, r"#\d+ +(\d{4}-\d\d-\d\d)\S* ")
+    if base == "spine.md" and (days := re.search(r"(?ims)^## days\s*$(.*?)(?=^## |\Z)", content)):
+        return line_records(days[1], r"(?:- )?(\d{4}-\d\d-\d\d) *\| ", importance=4)
+    matter, body = split_front_matter(content) if content.lstrip().count("---") > 1 else ({}, content.strip())
+    if matter.get("name") and matter.get("description") and not find_day(base):
+        return iter([memory_record(path, matter, body)])
+    if base == "memory.md" and all(line[:1] in "#" or "](" in line for line in body.split("\n")):
+        raise Refusal("it is only an index of the other files")
+    return markdown_records(name, matter, body)
+
+
+def read_source(path: str) -> str:
+    if os.path.getsize(path) > INPUT_LIMIT:
+        raise Refusal(f"it is over {INPUT_LIMIT >> 20} MB. Split it")
+    try:
+        content = read_text(path, "strict")
+    except UnicodeDecodeError:
+        content = "\0"
+    if "\0" in content:
+        raise Refusal("it is not UTF-8. Save it as UTF-8")
+    return content.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def vem_moment(stamp: object) -> Data:
+    day, clock = split_stamp(str(stamp))
+    return dict(zip(("date", "time"), local_time(instant_of(f"{day}T{clock}")))) if clock else {"date": day}
+
+
+def vem_task_records(item: Data, keys: dict[str, str]) -> Iterator[Data]:
+    """A task or cycle as it was made, the reasons given along the way, and how it now stands."""
+    label, key = str(item["id"]), keys[item["id"]]
+    kind, _, number = label.lower().partition("-")
+    fields = TASK_FIELDS if kind == "task" else CYCLE_FIELDS
+    changes = {name: value for name, value in item.items() if value and name not in DERIVED_FIELDS and (kind == "task" or name in fields)}
+    for name in changes.keys() & REFERENCE_FIELDS:
+        others = [keys.get(other, other) for other in as_list(changes[name])]
+        changes[name] = others if isinstance(changes[name], list) else others[0]
+    made = {"number": int(number), "set": {name: changes[name] for name in ("title", "name") if name in changes}}
+    yield {"id": key, "type": kind, "text": f"Added {label}: {task_title(item)}", "data": made, **vem_moment(item["created_at"])}
+    for action in (action for action in item.get("actions") or () if action.get("reasoning")):
+        who = present(reason=action["reasoning"], actor=action.get("actor"), **vem_moment(action["created_at"]))
+        yield {"id": fingerprint(key, to_json(action)), "type": kind, "text": f"{label} {action['type']}", "data": {"key": key}, **who}
+    data: Data = {"key": key, "set": {name: value for name, value in changes.items() if holds(fields.get(name, "text"), value)}}
+    text = describe_change(item, Entry(kind, "", {"data": data}))
+    yield {"id": fingerprint(key, to_json(changes)), "type": kind, "text": text, "data": data, **vem_moment(item.get("updated_at") or item["created_at"])}
+
+
+def vem_note_record(content: str, kind: str, keys: dict[str, str], saved: Data) -> Data:
+    """A decision or changelog file, whose title often says nothing."""
+    header = dict(re.findall(r"(?m)^\*\*(Date|Related Tasks):\*\* *(.*)", content))
+    title = content.partition("\n")[0].lstrip("# ") if content.startswith("#") else ""
+    body = re.sub(r"(?m)\A#.*|^\*\*(?:Date|Related Tasks):\*\*.*|^\*\*Commit:\*\*.*", "", content).strip()
+    body = re.sub(r"\n{3,}", "\n\n", re.sub(r"^(?:\*\*Decision:\*\*|## Decision\b)\s*", "", body))
+    commit = re.findall(r"(?m)^\*\*(Commit:)\*\*(.*)", content)
+    text = "\n".join([title] * (title.lower() not in ("", "agent decision", "agent update")) + [body, *map("".join, commit)])
+    links = ["references:" + keys[label] for label in split_list(header.get("Related Tasks", "")) if label in keys]
+    moment = vem_moment(header["Date"].strip()) if "Date" in header else saved
+    return {"id": fingerprint(kind, header.get("Date", "").strip(), text), "type": kind, "text": text, "links": links, **moment}
+
+
+def vem_records(path: str, name: str, keys: dict[str, str]) -> Iterator[Data]:
+    area, content = name.partition("/")[0], read_source(path).strip()
+    saved = dict(zip(("date", "time"), local_time(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)))
+    if name == "CONTEXT.md":
+        yield {"id": fingerprint("context", content), "type": "context", "text": content, **saved}
+    elif name == "CURRENT_STATE.md":
+        first, *dated = re.split(r"(?m)^(?:---\s+)?\*\*Updated\W+(\d{4}-\d\d-\d\d)\*\*$", content)
+        for day, text in zip([min([saved["date"], *dated[::2]]), *dated[::2]], [first, *dated[1::2]]):
+            yield {"id": fingerprint("state", day * (text is not first), text.strip()), "type": "state", "text": text.strip(), "date": day}
+    elif area in ("decisions", "changelog") and name.endswith(".md"):
+        yield vem_note_record(content, "decision" if area == "decisions" else "note", keys, saved)
+    elif re.fullmatch(r"(tasks|cycles)/.*[A-Z]-\d+\.json", name):
+        yield from vem_task_records(json.loads(content), keys)
+    else:
+        raise Refusal("it is vem's own bookkeeping")
+
+
+def walk_files(top: str) -> list[str]:
+    """The files under a folder, by their path in it. Hidden ones belong to git or an editor."""
+    names = []
+    for folder, subfolders, files in os.walk(top, onerror=lambda error: names.append(os.path.relpath(error.filename, top))):
+        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        subfolders[:] = [name for name in subfolders if name[0] != "."]
+        names += [os.path.relpath(os.path.join(folder, name), top) for name in files + links if name[0] != "."]
+    return sorted(names)
+
+
+def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Iterator[Data]]]:
+    """The folder to read, its files, and what makes records of one."""
+    if not os.path.isdir(path):
+        above = "/".join(path.split("/")[-3:-1])
+        return os.path.dirname(path), [os.path.basename(path)], lambda file, name: file_records(file, f"{above}/{name}")
+    if os.path.isfile(path + "/config.json") and os.path.isdir(path + "/journal") and "format" in read_object(path + "/config.json"):
+        raise Refusal(f"{path} is a vardemem store. Run: vardemem export --dir {shell_word(path)} | vardemem import -")
+    top = path + "/.vem" if os.path.isdir(path + "/.vem") else path
+    names = walk_files(top)
+    if not (top.endswith("/.vem") or {"CONTEXT.md", "CURRENT_STATE.md"} <= set(names)):
+        return top, names, lambda file, name: file_records(file, "/".join([*top.split("/")[-2:], name]) if not find_day(name) and find_day(os.path.basename(top) + "/" + name) else name)
+    keys = {}
+    for name in (name for name in names if re.search(r"[A-Z]-\d+\.json$", name)):
+        created = re.search(r'"created_at": *"([^"]*)', read_text(os.path.join(top, name)))
+        label = os.path.basename(name)[:-5]
+        keys[label] = fingerprint("vem", label, created[1] if created else "")
+    return top, names, lambda file, name: vem_records(file, name, keys)
+
+
+# ======================================================================================================================
+# Import and export
+# ======================================================================================================================
+
+RECORD_KEYS = frozenset(("id", "date", "time", "type", "text", "grows", "revises", "linked_from", *ENTRY_FIELDS))
+RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
+KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts")
+
+
+def record_fields(record: Data) -> Data:
+    """A record's optional fields. A key that vardemem does not know is kept in `data`."""
+    fields = {name: value for name, value in record.items() if name in ENTRY_FIELDS and not is_blank(value) and value != []}
+    for name, value in fields.items():
+        if isinstance(value, str) and ENTRY_FIELDS[name] in (list, int):
+            fields[name] = Param(name, "", "list" if ENTRY_FIELDS[name] is list else "int").convert(value)
+    extra = {name: value for name, value in record.items() if name not in RECORD_KEYS}
+    extra.update(present(source_id=not is_id(record.get("id")) and record.get("id")))
+    if extra and isinstance(fields.setdefault("data", {}), dict):
+        fields["data"] = {**extra, **fields["data"]}
+    if nesting(fields) > NESTING_LIMIT:
+        raise Refusal(f"It is nested more than {NESTING_LIMIT} deep.")
+    for link in fields["links"] if isinstance(fields.get("links"), list) else ():
+        choose(str(link).partition(":")[0], KNOWN_LINKS, "relation")
+    return fields
+
+
+NESTING_LIMIT = 30
+
+
+def nesting(value: object) -> int:
+    level, depth = [value], 0
+    while level and depth <= NESTING_LIMIT:
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list)))
+        level, depth = [child for children in inner for child in children], depth + 1
+    return depth
+
+
+class Import:
+    """Records on their way in. All are checked, into a temporary database, before the first is written."""
+
+    def __init__(self, call: Call) -> None:
+        import sqlite3
+
+        self.call, self.today = call, call.today
+        self.spool = sqlite3.connect("")
+        self.spool.execute("CREATE TABLE spool (day TEXT, id TEXT, time TEXT, type TEXT, grows INT, fields TEXT, text TEXT)")
+        self.found: list[str] = []
+        self.rules: list[Entry] = []
+        self.summaries: list[tuple[str, str, str, str]] = []
+        self.skipped: list[Data] = []
+        self.days: dict[str, tuple[str, str]] = {}  # each spelling of a date that was seen: its day and time
+        self.counts = {"added": 0, "known": 0, "summaries": 0, "candidates": 0}
+
+    def check(self, record: object) -> tuple[object, ...] | None:
+        """A record as a row of the spool. Summaries and rules are set aside."""
+        if not isinstance(record, dict):
+            raise Refusal('It is not a JSON object. Each line must be one, such as {"date": "2026-03-04", "text": "…"}.')
+        record = record if "text" in record and "date" in record else {key.strip().lower(): value for key, value in record.items()}
+        date, text, kind = record.get("date"), record.get("text"), record.get("type") or "note"
+        if not (isinstance(date, str) and isinstance(text, str)):
+            raise Refusal('It needs a "date" and a "text", both strings.')
+        day, clock = self.days.get(date) or split_stamp(date.strip())
+        if date not in self.days and not clock:
+            self.days[date] = (day, clock)
+        if day > self.today and not (is_id(record.get("id")) and day_number(day) == day_number(self.today) + 1):
+            parse_day(day, self.today)  # an export from further east may be a day ahead
+        clock = parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
+        kind = kind if kind in ENTRY_TYPES else choose(str(kind), RECORD_TYPES, "type")
+        id = record["id"] if is_id(record.get("id")) else ""
+        entry = Entry(kind, text, record_fields(record) if len(record) > 2 else {}, day, clock, "-")
+        prepare([entry], self.found)
+        if kind == "summary":
+            return self.set_summary_aside(entry)
+        if kind not in ENTRY_TYPES:
+            settings = {**present(kind=RULE_TYPES.get(kind), tags=entry.fields.get("tags")), **entry.data}
+            rule = candidate_of(Entry(kind, entry.text, {"data": {**present(scope=kind == "preference" and "user"), **settings}}))
+            self.rules.append(proposal_entry(amend_rule(self.call, rule, {})))
+            return None
+        if record.get("revises") and self.call.store.exists:
+            older = self.call.index.entries(f"{marked('title')} AND {STATED} AND {STANDS}", plain_name(str(record["revises"])))
+            entry.fields.update(present(links=["supersedes:" + old.id for old in older if old.id != id]))
+        return day, id, clock, kind, "grows" in record, json.dumps(entry.fields) if entry.fields else "", entry.text
+
+    def set_summary_aside(self, entry: Entry) -> None:
+        span, version = range_name(*parse_range(str(entry.data.get("range", entry.day)))), str(entry.data.get("version"))
+        if not is_id(version + "0000"):
+            raise Refusal("A summary needs the version that export gave it. Write new summaries with roll.")
+        self.summaries.append((span, version, check_summary(entry.text, span, self.found), entry.fields.get("actor", "")))
+
+    def keep(self, rows: Iterable[tuple[object, ...] | None]) -> None:
+        self.spool.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?, ?)", filter(None, rows))
+
+    def check_lines(self, path: str) -> Iterator[tuple[object, ...] | None]:
+        with open(path, "rb") as file:
+            length = os.fstat(file.fileno()).st_size
+            for number, line in enumerate(iter(lambda: file.readline(INPUT_LIMIT), b""), 1):
+                try:
+                    text = line.decode().removeprefix("\ufeff")
+                    yield self.check(json.loads(text, parse_constant=str)) if text.strip() else None
+                except (Refusal, ValueError, RecursionError) as error:
+                    cause = f"It is not JSON ({error}). Put one whole object on each line."
+                    cause = "It is not UTF-8. Save the file as UTF-8." if isinstance(error, UnicodeError) or b"\0" in line else cause
+                    raise Refusal(f"{path}, line {number}: {error if isinstance(error, Refusal) else cause} Nothing was imported.") from None
+                if length and not number % 5000:
+                    self.call.progress("Checking bytes", file.tell(), length)
+
+    def check_files(self, path: str) -> None:
+        top, names, records = folder_importer(path)
+        for done, name in enumerate(names, 1):
+            try:
+                rows = [self.check(record) for record in records(os.path.join(top, name), name) if record["text"].strip()]
+                if not rows:
+                    raise Refusal("it has no entries")
+                self.keep(rows)
+            except (Refusal, OSError) as error:
+                self.skipped.append({"file": well_formed(name), "reason": explain(error).rstrip(".")})
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                self.skipped.append({"file": well_formed(name), "reason": f"it is not as its tool writes it ({error!r})"})
+            self.call.progress("Checking files", done, len(names))
+
+    def new_entries(self, day: str, rows: list[Any], old: dict[str, Entry], redacted: set[str]) -> Iterator[Entry]:
+        """Those of a day's rows that the store lacks. Without an id, an entry is known by what it says."""
+        offset, earlier, taken = parse_time(day, "0:00")[-6:], list(old.values()), set(old)
+        repeats: dict[str, int] = {}
+        for position, (_, id, clock, kind, grows, fields, text) in enumerate(rows):
+            said = fingerprint(day, kind, text)
+            repeats[said] = repeats.get(said, 0) + 1
+            if not id or (id in taken and id not in old):
+                id = said if repeats[said] == 1 else fingerprint(said, str(repeats[said]))
+            elif self.call.store.exists and self.call.index.value("SELECT 1 FROM entries WHERE id = ?", id):
+                continue
+            if redacted and id not in taken:
+                text = "\n".join(REDACTED if line_digest(day, line) in redacted else line for line in text.split("\n"))
+            for entry in earlier if grows and id not in taken else ():  # a section that has grown adds only its end
+                if (text + "\n").startswith(entry.text + "\n"):
+                    text = text[len(entry.text) :].lstrip("\n")
+            if id not in taken and text.strip() and (text != REDACTED or not redacted):
+                taken.add(id)
+                clock = clock or f"00:00:{(position + len(old)) / 10**6:09.6f}{offset}"
+                yield Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id)
+
+    def new_days(self) -> Iterator[tuple[str, str]]:
+        """The (file, content) to append for each day that has anything new."""
+        from itertools import groupby
+
+        paths: dict[str, list[str]] = {}
+        for path, day in self.call.index.rows("SELECT folder || '/' || name, day FROM files"):
+            paths.setdefault(day, []).append(path)
+        redacted = {str(line) for entry in self.call.index.entries(of_type("redaction")) for line in as_list(entry.data.get("lines"))}
+        total = self.spool.execute("SELECT count(*) FROM spool").fetchone()[0]
+        for day, group in groupby(self.spool.execute("SELECT * FROM spool ORDER BY day, rowid"), lambda row: row[0]):
+            rows, old = list(group), {entry.id: entry for entry in read_day(day, paths.get(day, ()))[0]}
+            entries = list(self.new_entries(day, rows, old, redacted))
+            self.counts["added"] += len(entries)
+            self.counts["known"] += len(rows) - len(entries)
+            self.call.progress("Importing entries", self.counts["added"] + self.counts["known"], total)
+            if entries:
+                yield day_file(day), "".join(map(format_entry, entries))
+
+    def new_extras(self) -> tuple[list[tuple[str, str, str, str]], list[Entry]]:
+        """The summaries and candidates that the store lacks."""
+        if self.summaries:
+            known = find_summaries(self.call.index, [row[1] for row in self.summaries])
+            self.summaries = [row for row in self.summaries if row[1] not in known]
+        if self.rules:
+            rules = load_rules(self.call) + load_candidates(self.call)
+            taken = {(rule["scope"], plain_words(rule["body"]), *sorted(rule["tags"])) for rule in rules}
+            fresh = {(entry.data["scope"], plain_words(entry.text), *sorted(entry.data["tags"])): entry for entry in self.rules}
+            for key, entry in fresh.items():
+                entry.id = fingerprint("rule", *key)
+            self.rules = [entry for key, entry in fresh.items() if key not in taken and not self.call.index.entries("id = ?", entry.id)]
+        self.counts.update(summaries=len(self.summaries), candidates=len(self.rules))
+        return self.summaries, self.rules
+
+
+def show_import(call: Call, data: Data) -> str:
+    counts = [plural(data["added"], "entry", "entries")]
+    counts += [plural(data[key], noun, nouns) for key, noun, nouns in (("summaries", "summary", "summaries"), ("candidates", "rule as a candidate", "rules as candidates")) if data[key]]
+    known = f"; {data['known']:,} were there already" * bool(data["known"])
+    next_step = f" To sum up the older days: {call.command} due" * (data["added"] > 80 and not data["dry_run"])
+    skipped = [one_line(f"Skipped {row['file']}: {row['reason']}.") for row in data["skipped"]]
+    return "\n".join([*skipped, f"{'Would import' if data['dry_run'] else 'Imported'} {', '.join(counts)}{known}.{next_step}"])
+
+
+@operation("import", LOCAL, show_import, Param("path", "a file or folder, or - for JSON Lines on standard input", "path"), DRY_RUN)
+def import_path(call: Call, path: str, dry_run: bool = False) -> Data:
+    """Import JSON Lines, dated Markdown notes, Claude Code's auto memory, varde-mem, OptMem or .vem/. Adds only what is new."""
+    path, job = "/dev/stdin" if path == "-" else call.path(path), Import(call)
+    try:
+        if os.path.isdir(path) or (path.lower().endswith((".md", ".markdown", "log.txt")) and os.stat(path)):
+            job.check_files(path)
+        else:
+            job.keep(job.check_lines(path))
+        if dry_run or not (job.rules or job.summaries or job.spool.execute("SELECT 1 FROM spool").fetchone()):
+            sum(1 for _ in job.new_days())
+            job.new_extras()
+        else:
+            with call.locked():
+                append(call, job.new_days())
+                summaries, candidates = job.new_extras()
+                if summaries:
+                    write_summaries(call, summaries)
+                if candidates:
+                    write(call, candidates)
+    finally:
+        job.spool.close()
+    report_masked(call, job.found)
+    return {**job.counts, "skipped": job.skipped, "dry_run": dry_run, "ok": any(job.counts.values()) or not job.skipped}
+
+
+def export_records(call: Call, first: str, last: str) -> Iterator[Data]:
+    hidden = lambda scope: call.host and not may_see(call, str(scope))  # noqa: E731
+    try:
+        for (day,) in call.index.rows("SELECT DISTINCT day FROM files WHERE day BETWEEN ? AND ? ORDER BY day", first, last):
+            entries = call.index.entries("n BETWEEN ? AND ?", *rows_of_days(day_number(day), day_number(day)))
+            yield from (entry.record() for entry in entries if not hidden(entry.data.get("scope")))
+        summaries = call.index.rows("SELECT version, span, text, author FROM summaries ORDER BY instant, text")
+        for version, span, text, author in {row[0]: row for row in summaries}.values():
+            if text and first <= span[:10] <= last and is_day(span[:10]):
+                data = {"range": span, "version": version}
+                yield {"id": fingerprint(version), "date": span[:10], "type": "summary", "text": text, "actor": author, "data": data}
+        for rule in load_rules(call, "NOT unreviewed"):
+            if not hidden(rule["scope"]):
+                data = {name: rule[name] for name in DEFAULT_RULE}
+                yield {"id": fingerprint(rule["id"]), "date": call.today, "type": "rule", "text": rule["body"], "data": data}
+    finally:
+        call.close()
+
+
+@operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
+def export(call: Call, since: str = "0001-01-01", until: str = "9999-12-31") -> Data:
+    """Every entry, summary and approved rule, as JSON Lines that import reads."""
+    call.notices += find_problems(call, "journal", "spine", "rules")
+    return {"records": export_records(call, parse_day(since), parse_day(until))}
+
+
+# ======================================================================================================================
+# Replies: finding the update in what a model wrote
+# ======================================================================================================================
+
+UPDATE_KEYS = ("tasks", "new_tasks", "new_cycles", "changelog_append", "decisions_append", "current_state", "context")
+PECULIAR_KEY = r'"(?:changelog_append|decisions_append|new_tasks|new_cycles|vem_update)"\s*:'
+TAG = r"(?i)vem[_-](update|pack)\b(?:[ \t:_-]{0,3}(?:version |v)?(\d+(?:\.\d+)?))?(?:[ \t]+json\b)?"
+FENCE_BEFORE_TAG = r"(?i)(?:```|~~~)[ \t]{0,8}(?:json[c5]?)?[\s:,>]{0,12}\Z"
+BETWEEN_TAG_AND_JSON = r"(?:[\s>]|//[^\n]{0,300}\n|(?:```|~~~)json\b){0,200}"
+JSON_PIECE = r'(?s)[^"{}\[\]/,>]+|//[^\n]*|/\*.*?(?:\*/|\Z)|.'
+BLOCK_LIMIT, PIECE_LIMIT = 1000, 300_000  # in one reply; they keep the time linear and short
+EXAMPLE_UPDATE = {  # what `pack` shows
+    "changelog_append": ["<what you did and learnt, a line each>"],
+    "decisions_append": ["<a decision, and why>"],
+    "current_state": "<where the work stands now>",
+    "tasks": [{"id": "<TASK-…>", "status": "done", "evidence": ["<what you ran, and its result>"]}],
+    "new_tasks": [{"title": "<what is left to do>", "priority": "high"}],
+}
+PLACEHOLDERS = ("Full updated CONTEXT.md content goes here.", *(text for text in json.dumps(EXAMPLE_UPDATE, ensure_ascii=False).split('"') if text[:1] == "<"))
+VEM_EXAMPLES = ("Added auth flow", "New requirement", "Adopted a new caching strategy", "Implementing the dashboard...", "AgentName", "...")
+
+
+class Broken(Refusal):
+    """JSON that cannot be read. `end` is how far the reading got."""
+
+    def __init__(self, problem: str, end: int) -> None:
+        super().__init__(problem)
+        self.end = end
+
+
+class ReplyReader:
+    """Finds the blocks in one reply, in a single pass and within a fixed amount of work."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.pieces, self.attempts = text, 0, 0
+        self.blocks: list[Data] = []
+        self.problems: list[str] = []
+        self.examples = 0
+        numbers = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), self.number)
+        self.decoder = json.JSONDecoder(object_pairs_hook=self.object, **numbers)  # type: ignore[arg-type]
+
+    def count_piece(self) -> None:
+        self.pieces += 1
+        if self.pieces > PIECE_LIMIT:
+            raise Refusal(f"The reply's JSON has more than {PIECE_LIMIT:,} parts. Send a smaller update.")
+
+    def number(self, text: str) -> object:
+        self.count_piece()
+        if len(text) > 40 or not abs(float(text)) < 1e40:
+            raise ValueError(f"{text[:20]} is not a usable number")
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+
+    def object(self, pairs: list[tuple[str, Any]]) -> Data:
+        self.count_piece()
+        merged = dict(pairs)
+        for key, value in pairs if len(merged) < len(pairs) else ():
+            if merged[key] != value:
+                raise ValueError(f"the key {clip(key, 40)!r} is given twice")
+        return merged
+
+    def read_json(self, start: int, margin: str = "") -> tuple[Any, int]:
+        """The JSON value at `start`, and where it ends."""
+        self.attempts += 1
+        if self.attempts > BLOCK_LIMIT:
+            raise Refusal(f"The reply has more than {BLOCK_LIMIT:,} blocks of JSON. Send one vem_update block.")
+        end = len(self.text)
+        try:
+            try:
+                return self.decoder.raw_decode(self.text, start)
+            except json.JSONDecodeError:
+                self.attempts += len(self.text) // 200_000  # each such error counts the lines before it
+                mended, end = self.mend(start, margin)
+                return self.decoder.decode(mended), end
+        except json.JSONDecodeError as error:
+            near = one_line(error.doc[max(error.pos - 30, 0) : error.pos + 20])
+            cut = error.msg.startswith("Unterminated")
+            raise Broken("its JSON is cut off inside a string" if cut else f"its JSON is not valid ({error.msg}) near {near!r}", end) from None
+        except ValueError as error:
+            raise Broken(str(error), end) from None
+        except RecursionError:
+            raise Broken("its JSON is nested too deeply", end) from None
+
+    def mend(self, at: int, margin: str) -> tuple[str, int]:
+        """JSON as models write it, made strict: no comments, trailing commas, quote marks or raw newlines."""
+        text, piece_at, depth = self.text, re.compile(JSON_PIECE).match, 0
+        pieces: list[str] = []
+        while (match := piece_at(text, at)) and depth <= NESTING_LIMIT:
+            self.count_piece()
+            piece, at = match[0].strip(), match.end()
+            if piece == '"':
+                raw, at = text[match.start() : (end := json.decoder.scanstring(text, at, False)[1])], end  # type: ignore[attr-defined]
+                raw = raw.replace("\r\n", "\n").replace("\n" + margin, "\n").replace(f"\n{margin.rstrip()}\n", "\n\n")
+                piece = json.dumps(json.loads(raw, strict=False))
+            elif piece in ("}", "]") and pieces[-1] == ",":
+                pieces.pop()
+            elif "```" in piece[:200] and not piece.startswith(("//", "/*")):
+                break
+            depth += (piece in ("{", "[")) - (piece in ("}", "]"))
+            pieces += [] if piece in ("", ">") or piece.startswith(("//", "/*")) else [piece]
+            if not depth:
+                return " ".join(pieces), at
+        raise Broken("its JSON is " + ("nested too deeply" if depth > NESTING_LIMIT else "cut off before its end"), at)
+
+    def complain(self, at: int, problem: object) -> None:
+        self.problems.append(f"the block at line {self.text.count(chr(10), 0, at) + 1}: {problem}")
+
+    def accept(self, value: Any, at: int) -> None:
+        wrapper = next((key for key in value if re.fullmatch(TAG, key) and isinstance(value[key], dict)), "") if isinstance(value, dict) else ""
+        if wrapper:
+            value = {**{key: item for key, item in value.items() if key != wrapper}, **value[wrapper]}
+        if not isinstance(value, dict) or nesting(value) > NESTING_LIMIT:
+            self.complain(at, "its JSON is nested too deeply" if isinstance(value, dict) else "it must be one JSON object")
+        elif str(value.pop("version", 1)).lower().lstrip("v") not in ("1", "1.0"):
+            self.complain(at, "it is of another version, and vardemem reads v1")
+        elif "pack" not in wrapper.lower():
+            real = without_examples(value)
+            self.examples += real != value
+            self.blocks += [real] if real == value or any(real.values()) else []
+
+    def read_tagged(self) -> None:
+        at, find_tag, fenced = 0, re.compile(TAG).search, re.compile(FENCE_BEFORE_TAG).search
+        while len(self.problems) < 10 and (tag := find_tag(self.text, at)):
+            self.count_piece()
+            at, before = tag.end(), self.text[max(tag.start() - 80, 0) : tag.start()]
+            if ("```" in before or "~~~" in before) and (fence := fenced(before[-32:])):
+                at = self.read_block(tag, (before[:-32] + before[-32:][: fence.start()]).rstrip("`~").rpartition("\n")[2])
+
+    def read_block(self, tag: re.Match[str], margin: str) -> int:
+        """Read what follows a tagged fence, and return where to look for the next. `margin` precedes it on its line."""
+        gap = re.compile(BETWEEN_TAG_AND_JSON).match(self.text, tag.end())
+        start, opens_line, is_update = gap.end() if gap else tag.end(), not margin.strip("> \t"), tag[1].lower() == "update"
+        ahead = self.text[start : start + 40]
+        if not ahead.startswith(("{", "[")) or re.match(r"\{[\s>]*(\.\.\.|…)[\s>]*}", ahead):
+            if is_update and opens_line and ahead[:1] not in ("{", "`", "~", ".") and ("\n" in self.text[tag.end() : start] or not ahead):
+                self.complain(tag.start(), "it holds no JSON object")
+            return start
+        try:
+            value, end = self.read_json(start, margin * opens_line)
+        except Broken as error:
+            if is_update:
+                self.complain(tag.start(), error)
+            return start + 1
+        if is_update and tag[2] not in (None, "1", "1.0"):
+            self.complain(tag.start(), f"it is version {tag[2][:20]}, and vardemem reads v1")
+        elif is_update and re.match(r'\s*(,\s*"\w+"\s*:|\{\s*")', self.text[end : end + 200]):
+            self.complain(tag.start(), "more JSON follows the end of its object. Check the braces")
+        elif is_update:
+            self.accept(value, tag.start())
+        return end
+
+    def read_whole(self) -> None:
+        """A reply that is nothing but JSON, bare or in a fence."""
+        opening = re.match(r"(?i)\s{0,200}(?:[`~]{3,20}(?:json[c5]?)?\s{0,200})?(?=\{)", self.text)
+        try:
+            value, end = self.read_json(opening.end()) if opening else (None, 0)
+        except Broken:
+            return
+        if opening and not self.text[end:].strip("`~ \t\r\n") and not is_pack(value):
+            if not value or any(near_miss(key, (*UPDATE_KEYS, "vem_update")) for key in list(value)[:100]):
+                self.accept(value, 0)
+
+    def read_untagged(self) -> None:
+        peculiar, at = re.compile(PECULIAR_KEY).search, 0
+        find_opening = re.compile(r'\{[\s>]{0,200}["/]').search if peculiar(self.text) else lambda text, at: None
+        while not self.problems and (opening := find_opening(self.text, at)):
+            try:
+                value, at = self.read_json(opening.start())
+                if any(peculiar(json.dumps(key) + ":") for key in value) and not is_pack(value):
+                    self.accept(value, opening.start())
+            except Broken as error:
+                at = opening.end()
+                if peculiar(self.text, opening.start(), error.end):
+                    self.complain(opening.start(), error)
+
+
+def is_pack(value: Data) -> bool:
+    return isinstance(value.get("tasks"), dict) and "tasks" in value["tasks"] and ("changelog" in value or "decisions" in value)
+
+
+def near_miss(key: str, known: Collection[str]) -> str:
+    """The known key that this one is, or was probably meant to be."""
+    import difflib
+
+    plain = "_".join(words_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", key[:60])))
+    partial = [name for name in known if len(plain) > 3 and plain.rstrip("s") in [part.rstrip("s") for part in name.split("_")]]
+    return next(iter(difflib.get_close_matches(plain, list(known), 1, 0.82) + partial), "")
+
+
+def without_examples(block: Data) -> Data:
+    """A block without what it copies from documentation. One of vem's phrases alone could be meant; two cannot."""
+
+    def copied(item: object, phrases: tuple[str, ...]) -> bool:
+        return any(text in phrases for text in (item.values() if isinstance(item, dict) else [item]))
+
+    items = [item for value in block.values() for item in as_list(value)[:100]]
+    phrases = PLACEHOLDERS + VEM_EXAMPLES * (sum(copied(item, PLACEHOLDERS + VEM_EXAMPLES) for item in items) > 1)
+    if not any(copied(item, phrases) for item in items):
+        return block
+    kept = {key: value for key, value in block.items() if not copied(value, phrases)}
+    return {key: [item for item in value if not copied(item, phrases)] if isinstance(value, list) else value for key, value in kept.items()}
+
+
+def assistant_words(row: Data) -> tuple[str, str] | None:
+    """For a row of a host's JSON output: what kind it is, and the assistant's own words in it. Nothing for other JSON."""
+    kind, message, item = str(row.get("type")), row.get("message"), row.get("item")
+    if kind == "assistant" and isinstance(message, dict):
+        parts = [part for part in as_list(message.get("content")) if isinstance(part, dict) and part.get("type") == "text"]
+        return "said", "".join(f"{part.get('text')}\n" for part in parts if not row.get("parent_tool_use_id"))
+    if kind == "item.completed" and isinstance(item, dict) and item.get("type") == "agent_message":
+        return "said", f"{item.get('text')}\n"
+    if kind == "message" and row.get("role") == "assistant":
+        return "said", str(row.get("content", ""))
+    if kind == "result" or ("response" in row and ("stats" in row or "session_id" in row)):
+        return "result", str(row.get("result", row.get("response")) or "")
+    others = ("system", "user", "init", "message", "stream_event", "tool_use", "tool_result", "rate_limit_event")
+    return ("other", "") if kind in others or kind.startswith(("thread.", "turn.", "item.")) else None
+
+
+def unwrap_host_output(text: str) -> str:
+    """What the assistant said, if the text is what claude, codex or gemini print as JSON. Otherwise the text."""
+    opening = re.match(r"(?:[^\n{\[`~]{0,300}\n){0,8} *(?=[{\[])", text)  # a host may print a notice first
+    body = text[opening.end() :] if opening and re.search(r'"(?:type|response)" *:', text[:20_000]) else ""
+    said: dict[str, str] = {}
+    for lines in ([body], body.split("\n", PIECE_LIMIT)):
+        for line in filter(str.strip, lines):
+            try:
+                rows = [assistant_words(row) if isinstance(row, dict) else None for row in as_list(json.loads(line, parse_int=str))]
+            except (ValueError, RecursionError):
+                rows = []
+                if said and "vem_update" in line and ('"assistant"' in line[:200] or '"agent_message"' in line[:200]):
+                    raise Refusal("The host's output is cut off in the middle of a reply. Run it again.") from None
+            for kind, words in filter(None, rows):
+                said[kind] = said.pop(kind, "") + words
+            if not said:
+                break
+        if said:
+            return said.get("said") or said.get("result", "")
+    return text
+
+
+def read_reply(text: str, tagged_only: bool = False) -> ReplyReader:
+    if size(text) > INPUT_LIMIT:
+        raise Refusal(f"The reply is over the limit of {INPUT_LIMIT >> 20} MB. Send the vem_update block alone.")
+    reader = ReplyReader(text if tagged_only else unwrap_host_output(text.removeprefix("\ufeff")))
+    for read in [reader.read_tagged] if tagged_only else [reader.read_whole, reader.read_tagged, reader.read_untagged]:
+        if not (reader.blocks or reader.problems):
+            read()
+    return reader
+
+
+# ======================================================================================================================
+# Updates: applying what a reply asks for, all of it or none
+# ======================================================================================================================
+
+ITEM_LIMIT = 2000
+LIST_KEYS = UPDATE_KEYS[:5]
+
+
+def merge_blocks(blocks: Sequence[Data]) -> Data:
+    """Several blocks as one update. An item that is repeated counts once; a repeated patch counts at its last place."""
+    merged: Data = {}
+    for key, value in ((key, value) for block in blocks for key, value in block.items() if not is_blank(value)):
+        key = key.lower() if key.lower() in UPDATE_KEYS else key
+        value = value["tasks"] if key == "tasks" and isinstance(value, dict) and list(value) == ["tasks"] else value
+        merged[key] = merged.get(key, []) + as_list(value) if key in LIST_KEYS else value
+    if len(merged) + sum(len(merged.get(key, ())) for key in LIST_KEYS) > ITEM_LIMIT:
+        raise Refusal(f"The update has more than {ITEM_LIMIT:,} items. Send it in several parts.")
+    for key in merged.keys() & LIST_KEYS:
+        step = -1 if key == "tasks" else 1
+        merged[key] = list({json.dumps(item, sort_keys=True): item for item in merged[key][::step]}.values())[::step]
+    return merged
+
+
+def update_digest(update: Data) -> str:
+    return fingerprint(json.dumps(update, sort_keys=True))
+
+
+def plain_note(item: object) -> str:
+    """A changelog line or a decision, which may come as an object."""
+    if not isinstance(item, dict):
+        return plain_text(item)
+    parts = {key: "; ".join(map(plain_text, as_list(value))) for key, value in item.items() if not is_blank(value)}
+    title = next((key for key in ("title", "summary", "decision", "text", "content", "description") if key in parts), "")
+    if not title:
+        raise Refusal("an object here needs a title")
+    return decision_text(parts.pop(title), parts)
+
+
+class Update:
+    """The entries that an update amounts to, and every problem with it. Nothing is written here."""
+
+    def __init__(self, call: Call, update: Data, again: bool) -> None:
+        self.call, self.update, self.again, self.board = call, update, again, Board(call)
+        self.problems: list[str] = []
+        self.extra: Data = {}  # unknown keys, by place
+        self.touched: dict[str, Data] = {}
+        self.claims: list[tuple[Data, Entry]] = []  # tasks that this update calls done
+        self.sort_keys("", update, UPDATE_KEYS)
+        made = self.each("new_cycles", self.make) + self.each("new_tasks", self.make)
+        for place, task, item, making in made:
+            self.patch(place, task, item, making)
+        self.each("tasks", self.patch_known)
+        self.settle_claims()
+        self.entries: list[Entry] = self.each("changelog_append", lambda place, item: Entry("note", plain_note(item), {}))
+        self.entries += self.each("decisions_append", lambda place, item: decision_entry(plain_note(item), self.touched.values()))
+        texts = {key: self.attempt(key, self.standing_text, key) or "" for key in STANDING_TEXTS if key in update}
+        self.entries += standing_entries(call, texts)
+        for entry in self.board.entries + self.entries:
+            self.attempt(headline(entry.text, 40), check_entry, entry)
+
+    def attempt(self, place: str, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Refusal as error:
+            self.problems.append(f"{place}: {str(error).rstrip('.')}")
+            return None
+
+    def each(self, key: str, action: Callable[[str, Any], Any]) -> list[Any]:
+        items = [(f"{key}[{at}]", item) for at, item in enumerate(self.update.get(key, ())) if not is_blank(item)]
+        return list(filter(None, (self.attempt(place, action, place, item) for place, item in items)))
+
+    def standing_text(self, key: str) -> str:
+        return "\n".join(map(plain_text, as_list(self.update[key])))
+
+    def sort_keys(self, place: str, given: Data, known: Collection[str]) -> Data:
+        """The known keys that have a value. A near miss is a problem, and any other key is kept aside."""
+        given = {key.lower() if key.lower() in known else key: value for key, value in given.items() if not is_blank(value)}
+        for key in [key for key in given if key not in known and not (place and key in DERIVED_FIELDS)]:
+            if len(self.extra) + len(self.problems) > 200:
+                raise Refusal("The update has over 200 unknown keys and problems. Use the keys that `pack` shows.")
+            if meant := near_miss(key, known):
+                self.problems.append(f"{place}{clip(key, 60)}: this is not a key. Did you mean {meant}?")
+            else:
+                self.extra[place + key] = given[key]
+        return {key: value for key, value in given.items() if key in known}
+
+    def make(self, place: str, item: Any) -> tuple[str, Data, Data, bool]:
+        kind, naming = ("cycle", "name") if place.startswith("new_cycles") else ("task", "title")
+        item = item if isinstance(item, dict) else {naming: item}
+        title = plain_text(next((value for key, value in item.items() if key.lower() == naming and value is not None), ""))
+        same = self.board.by_title(title, kind) if kind == "task" and not self.again else None
+        task = same or self.board.make(kind, title)
+        if same:
+            self.call.notices.append(f"{place} was not added again: {same['id']} is open with that title, and got its fields.")
+            item = {key: value for key, value in item.items() if key != "title" and (key, value) != ("status", "todo")}
+        if isinstance(item.get("id"), str):
+            self.board.aliases[plain_name(item["id"])] = task
+        return place, task, item, not same
+
+    def patch_known(self, place: str, item: Any) -> None:
+        label = item.get("id", item.get("ID", item.get("Id"))) if isinstance(item, dict) else None
+        if is_blank(label):
+            raise Refusal("a patch must be an object with an id. A task that has none yet goes in new_tasks")
+        self.patch(place, self.board.find(plain_text(label)), {key: item[key] for key in item if key.lower() != "id"}, False)
+
+    def patch(self, place: str, task: Data, item: Data, making: bool) -> None:
+        given = self.sort_keys(place + ".", item, TASK_FIELDS if "title" in task else CYCLE_FIELDS)
+        values = {name: self.attempt(f"{place}.{name}", self.board.stored_value, task, name, given[name]) for name in given}
+        entry = self.board.change(task, {name: value for name, value in values.items() if value is not None}, making)
+        if "title" in task:
+            self.touched[task["key"]] = task
+        if entry and entry.data["set"].get("status") == "done":
+            self.claims.append((task, entry))
+
+    def settle_claims(self) -> None:
+        """A task that is called done without proof goes to review, and so then does any that waits on it."""
+        settled = False
+        while not settled:
+            settled = True
+            for task, entry in self.claims:
+                if task["status"] == "done" and (reasons := self.board.unproven(task)):
+                    task["status"] = entry.data["set"]["status"] = "in-review"
+                    entry.text, settled = describe_change(task, entry), False
+                    self.call.notices.append(f"{task['id']} is in-review, not done: {' and '.join(reasons)}.")
+
+
+def refuse_problems(problems: Sequence[str]) -> None:
+    if problems:
+        listed = [f"- {clip(one_line(problem), 300)}" for problem in problems[:50]]
+        listed += [f"- and {len(problems) - 50:,} more"] * (len(problems) > 50)
+        raise Refusal("\n".join(["Nothing was applied. Correct this, and send the whole update again:", *listed]))
+
+
+def apply_update(call: Call, update: Data, marks: list[str], again: bool = False, dry_run: bool = False) -> Data:
+    """Write an update in one piece. `marks` are how a repeat of it will be known. Unless it is a dry run, hold the lock."""
+    plan = Update(call, update, again)
+    refuse_problems(plan.problems)
+    if plan.extra:
+        call.notices.append(f"Kept with the entry, but not understood: {clip(one_line(', '.join(plan.extra)), 300)}.")
+    entries = plan.board.entries + plan.entries
+    if (entries or plan.extra) and not dry_run:
+        data = {"digest": update_digest(update), "applied": marks, **present(extra=plan.extra)}
+        plan.board.commit([*plan.entries, Entry("update", f"Applied an update of {plural(len(entries), 'entry', 'entries')}", {"data": data})])
+    changes = [{"id": entry.id, "type": entry.type, "text": headline(mask(entry.text, []))} for entry in entries]
+    return {"applied": not dry_run, "changes": changes, "tasks": [task["id"] for task in plan.touched.values()]}
+
+
+def was_applied(call: Call, mark: str) -> bool:
+    return bool(call.index.value("SELECT 1 FROM marks WHERE kind = 'applied' AND value = ?", mark))
+
+
+def is_repeat(call: Call, blocks: list[Data], update: Data) -> bool:
+    """Whether this is the actor's previous update of today, or what a hook has just taken from the same reply."""
+    today = rows_of_days(day_number(call.today), day_number(call.today))
+    mine = f"n BETWEEN ? AND ? AND +type = 'update' AND actor = ? ORDER BY n DESC LIMIT 1"  # noqa: F541
+    previous = [entry.data.get("digest") for entry in call.index.entries(mine, *today, plain_name(call.actor))]
+    hooked = [mark for entry in call.index.latest("update") if entry.day == call.today for mark in as_list(entry.data.get("applied"))]
+    return previous == [update_digest(update)] or all(f"hook {update_digest(block)}" in hooked for block in blocks)
+
+
+def save_refused(call: Call, reply: str) -> str:
+    """Keep a refused reply, with its secrets masked, so that it can be corrected. Returns its path."""
+    name = f"{call.today}-{checksum(reply)}.txt"
+    folder = call.store.local("refused") if call.store.exists else os.path.join(call.data_home, "refused")
+    make_private_folder(folder)
+    replace_file(os.path.join(folder, name), mask(reply, []), 0o600, sync=False)
+    return os.path.join(folder, name)
+
+
+def show_finalized(call: Call, data: Data) -> str:
+    if data.get("repeat"):
+        return "Skipped: this update was already applied today. To apply it again, add --again."
+    heading = "Applied:" if data["applied"] else "Would apply:"
+    lines = [f"- {change['type']}: {change['text']}" for change in data["changes"]]
+    return "\n".join([heading, *lines]) if lines else "The update changes nothing."
+
+
+def finalize_reply(call: Call, reply: str, again: bool, dry_run: bool) -> Data:
+    reader = read_reply(reply)
+    refuse_problems(reader.problems)
+    if not reader.blocks:
+        cause = "has only the example from the documentation" if reader.examples else "has no vem_update block"
+        raise Refusal(f"The reply {cause}. Ask the model to end with one, as `pack` describes.")
+    call.notices += ["Text copied from the documentation's example was left out."] * bool(reader.examples)
+    update = merge_blocks(reader.blocks)
+    repeat = {"applied": False, "repeat": True, "changes": [], "tasks": []}
+    if dry_run or not call.store.exists:
+        result = repeat if not again and is_repeat(call, reader.blocks, update) else apply_update(call, update, [], again, True)
+        if dry_run:
+            return result
+        call.notices.clear()
+    with call.locked():
+        if not again and is_repeat(call, reader.blocks, update):
+            return repeat
+        marks = [f"{call.session} {update_digest(block)}" for block in reader.blocks if call.session]
+        result = apply_update(call, update, marks, again)
+    suggest_closing(call, "\n".join(change["text"] for change in result["changes"] if change["type"] == "note"))
+    return result
+
+
+@operation(
+    "finalize",
+    WRITES,
+    show_finalized,
+    Param("reply?", "a reply with a vem_update block (default: standard input)", "text"),
+    Param("-f --file", "read the reply from a file", "path"),
+    Param("--again", "apply it even if it repeats the previous update", "flag"),
+    DRY_RUN,
+)
+def finalize(call: Call, reply: str = "", file: str = "", again: bool = False, dry_run: bool = False) -> Data:
+    """Apply the vem_update in a model's reply: all of it, or none."""
+    if file:
+        with open("/dev/stdin" if file == "-" else call.path(file), "rb") as source:
+            reply = decode_input(source.read(INPUT_LIMIT + 1), file)
+    try:
+        return finalize_reply(call, reply, again, dry_run)
+    except Refusal as error:
+        if dry_run or not reply.strip() or size(reply) > INPUT_LIMIT:
+            raise
+        raise Refusal(f"{error}\nThe reply is saved in {save_refused(call, reply)}") from None
+
+
+def decode_input(raw: bytes, name: str) -> str:
+    if len(raw) > INPUT_LIMIT:
+        raise Refusal(f"{name} is over the limit of {INPUT_LIMIT >> 20} MB. Send less at a time.")
+    try:
+        return raw.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{name} is not UTF-8 (at byte {error.start}). Save or send it as UTF-8.") from None
