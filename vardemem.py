@@ -148,6 +148,8 @@ def to_json(value: object, spaces: int | None = None) -> str:
 
 
 def shell_word(text: str) -> str:
+    if text.isascii() and text.replace("/", "").replace("-", "").replace(".", "").replace("_", "").isalnum():
+        return text  # as shlex would, without the cost of importing it
     import shlex
 
     return shlex.quote(text)
@@ -1745,6 +1747,13 @@ class Call:
         self._index: Index | None = None
         self._lock: Lock | None = None
         self._users: list[str] = []
+
+    def again(self) -> Call:
+        """The same caller's next request, to a server."""
+        call = Call(self.folder, self.home, self.environ, self.clock)
+        call.named, call.host, call.session, call.command = self.named, self.host, self.session, self.command
+        call.names = dict(self.names)
+        return call
 
     def user_folder(self, variable: str, default: str) -> str:
         path = self.environ.get(variable, "")
@@ -6261,3 +6270,659 @@ def selftest(call: Call) -> Data:
             except Exception as error:
                 results[f"{trial.__name__} runs to its end ({error!r})"] = False
     return {"findings": [{"ok": held, "text": claim} for claim, held in results.items()], "ok": all(results.values())}
+
+
+# ======================================================================================================================
+# Serving: what MCP and HTTP share
+# ======================================================================================================================
+
+JSON_TYPES = {"int": "integer", "number": "number", "flag": "boolean", "object": "object", "list": "array", "items": "array"}
+
+
+def offered(reviewer: bool = False) -> dict[str, Operation]:
+    """The operations that a server offers. The reviewer's link adds the decisions about single rules."""
+    deciding = ("rule approve", "rule reject", "rule edit", "rule retire") * reviewer
+    return {name: one for name, one in OPERATIONS.items() if one.access in (READS, WRITES) or name in deciding}
+
+
+def schema_of(params: Iterable[Param]) -> Data:
+    """A schema that forbids no other key, since clients send extras."""
+    properties, required = {}, []
+    for param in (param for param in params if not param.local):
+        kind = JSON_TYPES.get(param.kind, "string")
+        properties[param.name] = {"type": kind, **present(items=kind == "array" and {"type": "string"}), "description": param.help}
+        required += [param.name] * param.required
+    return {"type": "object", "properties": properties, **present(required=required)}
+
+
+def serve_operation(call: Call, one: Operation, given: object) -> Data:
+    if not isinstance(given, dict):
+        raise Misuse("The arguments must be a JSON object.")
+    given = {key.replace("-", "_"): value for key, value in given.items()}
+    for param in one.params:
+        for alias in (flag.strip("-").replace("-", "_") for flag in param.flags[:-1] if flag[1] == "-"):
+            given.setdefault(param.name, given.get(alias))
+        if param.local and given.get(param.name):
+            raise Misuse(f"{param.name} is offered on the command line only. Leave it out.")
+    data = one.run(call, given)
+    return {**data, "records": list(data["records"])} if "records" in data else data
+
+
+def as_text(call: Call, one: Operation, data: Data) -> str:
+    return "\n".join(map(to_json, data["records"])) if "records" in data else one.show(call, data)
+
+
+# ======================================================================================================================
+# MCP: the operations as tools, over standard input and output
+# ======================================================================================================================
+
+MCP_VERSIONS = ("2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # only the first is stateless
+MCP_META = "io.modelcontextprotocol/"
+MCP_INSTRUCTIONS = (
+    "This project's memory. Call hello first, unless a vardemem page is already in your context, and follow its rules. "
+    "Search with recall. When you finish a piece of work, record it with add."
+)
+
+
+class McpError(Exception):
+    """Its arguments are a JSON-RPC error's code and message, and perhaps its data."""
+
+
+def mcp_tools() -> list[Data]:
+    """A tool for each operation, but one for each family such as `task add` and `task list`, with an `action`."""
+    families: dict[str, list[Operation]] = {}
+    for name, one in offered().items():
+        families.setdefault(name.split()[0], []).append(one)
+    tools = []
+    for name, members in families.items():
+        reads = all(one.access == READS for one in members)
+        identity = members[0].identity[: 5 if name == "hello" else 0 if reads else 1]
+        schema, description = schema_of([param for one in reversed(members) for param in [*one.params, *identity]]), members[0].help
+        if members[0].name != name:
+            actions = {one.name.split()[1]: one for one in members}
+            schema = {**schema, "required": ["action"]}
+            schema["properties"] = {"action": {"type": "string", "enum": list(actions)}, **schema["properties"]}
+            needs = {action: ", ".join(param.name for param in one.params if param.required) for action, one in actions.items()}
+            description = " ".join(f"{action}({needs[action]}): {one.help}" for action, one in actions.items())
+        hints = {"readOnlyHint": reads, **({} if reads else {"destructiveHint": False})}
+        tools.append({"name": name, "description": description, "inputSchema": schema, "annotations": hints})
+    return tools
+
+
+class McpServer:
+    """One connection. `new_call` makes a fresh Call for each request, so every answer sees the store and the date anew."""
+
+    def __init__(self, new_call: Callable[[], Call]) -> None:
+        self.new_call = new_call
+        self.client = ""
+        self.names: dict[str, str] = {}  # who `hello` said this is
+
+    def call_tool(self, params: Data, meta: Data) -> Data:
+        name, given, call = str(params.get("name")), params.get("arguments") or {}, self.new_call()
+        members = {key: one for key, one in offered().items() if key.split()[0] == name}
+        if not members:
+            raise McpError(-32602, f"There is no tool {clip(name, 60)!r}.")
+        action = given.get("action") if isinstance(given, dict) else None
+        one = members.get(name) or members.get(f"{name} {action}") or (len(members) == 1 and not action and [*members.values()][0])
+        call.host = call.host or next((host for host in HOSTS if host in self.client.lower()), clip(one_line(self.client), 40) or "mcp")
+        call.session = str(meta.get("sessionId") or call.session)[:200]
+        try:
+            if not one:
+                raise Misuse(f"action must be one of: {', '.join(key.split()[1] for key in members)}.")
+            call.names.update({key: value for key, value in self.names.items() if (one.name, key) != ("rule prefer", "user")})
+            data = serve_operation(call, one, given)
+            self.names = call.names if name == "hello" else self.names
+            return {"content": [{"type": "text", "text": "\n".join([as_text(call, one, data), *call.notices])}], "structuredContent": data}
+        except (Refusal, OSError) as error:
+            return {"content": [{"type": "text", "text": explain(error)}], "isError": True}
+
+    def answer(self, method: object, params: Data) -> Data:
+        meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
+        version, client = meta.get(MCP_META + "protocolVersion"), params.get("clientInfo") or meta.get(MCP_META + "clientInfo")
+        if version is not None and version not in MCP_VERSIONS:
+            raise McpError(-32022, "Unsupported protocol version", {"supported": MCP_VERSIONS, "requested": version})
+        self.client = str(client.get("name", "")) if isinstance(client, dict) else self.client
+        identity, offer = {"name": "vardemem", "version": VERSION}, {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
+        stateless = version == MCP_VERSIONS[0] or method == "server/discover"
+        cached = {"ttlMs": 3_600_000, "cacheScope": "private"} if stateless else {}
+        if method == "initialize":
+            asked = params.get("protocolVersion")
+            return {"protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[1], "serverInfo": identity, **offer}
+        if method == "server/discover":
+            result = {"supportedVersions": MCP_VERSIONS, **offer, **cached}
+        elif method == "tools/list":
+            result = {"tools": mcp_tools(), **cached}
+        elif method in ("tools/call", "ping"):
+            result = self.call_tool(params, meta) if method == "tools/call" else {}
+        else:
+            raise McpError(-32601, "Method not found")
+        return {**result, "resultType": "complete", "_meta": {MCP_META + "serverInfo": identity}} if stateless else result
+
+    def reply(self, message: object) -> Data | None:
+        id = message.get("id") if isinstance(message, dict) else None
+        try:
+            if not isinstance(message, dict) or not message.keys() & {"method", "result", "error"}:
+                raise McpError(-32600, "Invalid request")
+            if "id" not in message or "method" not in message:
+                return None
+            if not isinstance(params := message.get("params") or {}, dict):
+                raise McpError(-32602, "params must be an object")
+            return {"jsonrpc": "2.0", "id": id, "result": self.answer(message["method"], params)}
+        except Exception as error:  # whatever one request does, the next is answered
+            return mcp_error(id, *(error.args if isinstance(error, McpError) else (-32603, repr(error))))
+
+    def reply_to_line(self, line: bytes) -> object:
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            return mcp_error(None, -32700, "Parse error: send one JSON message on each line")
+        return list(filter(None, map(self.reply, message))) if message and isinstance(message, list) else self.reply(message)
+
+    def run(self) -> None:
+        while line := sys.stdin.buffer.readline(INPUT_LIMIT):
+            if len(line) < INPUT_LIMIT:
+                reply = line.strip() and self.reply_to_line(line)
+            else:
+                reply = mcp_error(None, -32600, f"The message is over the limit of {INPUT_LIMIT >> 20} MB")
+                while line and not line.endswith(b"\n"):
+                    line = sys.stdin.buffer.readline(INPUT_LIMIT)
+            if reply:
+                print(json.dumps(reply, separators=(",", ":")), flush=True)
+
+
+def mcp_error(id: object, code: int, message: str, data: object = None) -> Data:
+    return {"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message, **present(data=data)}}
+
+
+@operation("mcp", LOCAL, "", Param("--host", "the client's name, if it does not give one"))
+def serve_mcp(call: Call, host: str = "") -> Data:
+    """Offer the operations as MCP tools, on standard input and output."""
+    call.host, call.ask = host or call.host, None
+    McpServer(call.again).run()
+    return {"quiet": True}
+
+
+# ======================================================================================================================
+# The review page: what `serve` shows a person. It builds elements and sets their text, so stored text stays text
+# ======================================================================================================================
+
+REVIEW_STYLE = """
+:root { color-scheme: light dark; --back: #faf9f6; --card: #fff; --ink: #22252a; --soft: #5d646e; --line: #d9d7d0;
+  --day: #8fb4d9; --summed: #2f6aa8; --due: #c26a00 }
+@media (prefers-color-scheme: dark) { :root { --back: #16181c; --card: #1f2228; --ink: #e6e6e3; --soft: #a0a7b1;
+  --line: #383d46; --day: #44668a; --summed: #7fb2e8; --due: #f0a040 } }
+* { box-sizing: border-box }
+body { font: 15px/1.45 system-ui, sans-serif; background: var(--back); color: var(--ink); margin: 0 auto;
+  padding: 1rem; max-width: 76rem }
+h1 { font-size: 1.3rem; margin: 0 0 .8rem } h2 { font-size: 1rem; margin: 0 0 .5rem } h3 { font-size: .9rem; margin: .7rem 0 0 }
+main { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr)) }
+section { background: var(--card); border: 1px solid var(--line); border-radius: 8px; padding: 1rem; min-width: 0 }
+.wide { grid-column: 1 / -1 } .list { max-height: 24rem; overflow: auto } small { color: var(--soft) }
+p { margin: .35rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
+form, .row { display: flex; flex-wrap: wrap; gap: .4rem; align-items: end; margin: .4rem 0 }
+label { display: grid; flex: 1; font-size: .8rem; color: var(--soft) } label:has(textarea) { flex-basis: 100% }
+input, textarea, select, button { font: 15px system-ui, sans-serif; color: var(--ink); background: var(--back);
+  border: 1px solid var(--soft); border-radius: 5px; padding: .3rem .5rem; min-width: 0 }
+button { cursor: pointer } :focus-visible, [aria-pressed=true] { outline: 2px solid var(--ink); outline-offset: 1px }
+#strip { display: flex; gap: 1px; height: 3.2rem; align-items: end }
+#strip button { padding: 0; border: 0; border-radius: 2px; flex-basis: 0; height: 100% }
+#strip .day { background: var(--day); height: 60% } #strip .summed { background: var(--summed) }
+#strip .due { background: repeating-linear-gradient(45deg, var(--due) 0 4px, transparent 4px 6px) }
+#ends { justify-content: space-between }
+#status:not(:empty) { position: sticky; top: 0; padding: .5rem; background: var(--card); border: 2px solid var(--due) }
+"""
+REVIEW_BODY = """
+<h1>vardemem</h1><p id="status" role="status"></p>
+<main>
+<section class="wide"><h2>Spine</h2><div id="strip" role="toolbar" aria-label="Spine lines, oldest first"></div>
+  <div class="row" id="ends"></div><div id="line"></div><div class="list" id="days" tabindex="0"></div></section>
+<section><h2>Candidates</h2><div id="queue"></div></section>
+<section><h2>Rules</h2><div class="list" id="rules" tabindex="0"></div></section>
+<section><h2>Search</h2><form id="search"><label>A question<input name="query" type="search"></label>
+  <button>Search</button></form><div class="list" id="hits" tabindex="0"></div></section>
+<section><h2>Open tasks</h2><div class="list" id="tasks" tabindex="0"></div></section>
+<section><h2>Recent decisions</h2><div class="list" id="decisions" tabindex="0"></div></section>
+<section><h2>Proposals not rejected, by confidence</h2><div id="stats"></div></section>
+</main>
+"""
+REVIEW_SCRIPT = """
+const token = new URLSearchParams(location.search).get("token"), $ = id => document.getElementById(id);
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+const item = (note, text) => make("p", {}, make("small", {}, note), " ", text);
+const fill = (id, children) => $(id).replaceChildren(...(children.length ? children : [item("None.", "")]));
+const button = (text, action) => make("button", {type: "button", onclick: action}, text);
+async function api(name, given = {}) {
+  const headers = {Authorization: "Bearer " + token};
+  const data = await (await fetch("/api/" + name, {method: "POST", headers, body: JSON.stringify(given)})).json();
+  if (data.error) throw new Error(data.error);
+  return data;
+}
+addEventListener("unhandledrejection", event => $("status").textContent = event.reason.message);
+async function act(name, given, done) {
+  await api(name, given);
+  await refresh();
+  $("status").textContent = done;
+}
+
+async function openLine(line, block) {
+  const range = line.first + ".." + line.last, {entries} = await api("show", {what: range});
+  for (const other of $("strip").children) other.ariaPressed = other === block;
+  const crossOut = () => act("forget", {range}, "Crossed out. The line is due again.");
+  fill("line", [item(block.title.split(": ")[0], line.text), ...("author" in line ? [button("Cross out this summary", crossOut)] : [])]);
+  const rest = entries.length > 500 ? [item(`${entries.length - 500} more: vardemem show ${range}`, "")] : [];
+  fill("days", [...entries.slice(0, 500).map(entry => item(`${entry.date} ${entry.type}`, entry.text)), ...rest]);
+}
+function drawSpine(lines) {
+  fill("strip", lines.map((line, at) => {
+    const kind = !line.written ? "due" : line.days > 1 ? "summed" : "day";
+    const span = line.days > 1 ? `${line.first} to ${line.last}, ${line.days} days` : line.first;
+    const title = `${span}${line.written ? "" : ", due"}: ${line.text}`, tabIndex = at === lines.length - 1 ? 0 : -1;
+    const block = make("button", {className: kind, title, ariaLabel: title, tabIndex, onclick: () => openLine(line, block)});
+    block.style.flexGrow = Math.sqrt(line.days);
+    return block;
+  }));
+  const key = `Short: one day. Solid: summed up. Striped: due (${lines.filter(line => !line.written).length}).`;
+  $("ends").replaceChildren(...(lines.length ? [lines[0].first, key, lines.at(-1).last] : []).map(text => make("small", {}, text)));
+  $("line").replaceChildren(); $("days").replaceChildren();
+}
+$("strip").onkeydown = event =>
+  ({ArrowLeft: event.target.previousSibling, ArrowRight: event.target.nextSibling})[event.key]?.focus();
+
+function candidate(rule, rules) {
+  const choice = (value, options) => make("select", {}, ...options.map(text => make("option", {selected: text === value}, text)));
+  const fields = {
+    text: make("textarea", {value: rule.body, rows: 2}), scope: make("input", {value: rule.scope, size: 10}),
+    tags: make("input", {value: rule.tags.join(", "), size: 8}), pin: choice(rule.pinned ? "yes" : "no", ["no", "yes"]),
+    importance: choice(rule.importance, ["mandatory", "important", "advisory"]),
+    kind: choice(rule.kind, ["preference", "knowledge", "procedure"]),
+  };
+  const reason = make("input", {name: "reason"}), id = rule.id;
+  const values = () => Object.fromEntries(Object.entries(fields).map(([name, field]) => [name, field.value]));
+  return make("div", {className: "candidate"},
+    item(`${rule.actor}, ${rule.date}, confidence ${rule.confidence ?? "not given"}`, rule.evidence.join("; ")),
+    ...rules.filter(old => rule.replaces.includes(old.id)).map(old => item("Retires", old.body)),
+    make("div", {className: "row"}, ...Object.entries(fields).map(([name, field]) => make("label", {}, name, field))),
+    make("div", {className: "row"}, button("Approve", () => act("rule/approve", {id, ...values()}, "Approved.")),
+      make("label", {}, "reason to reject", reason),
+      button("Reject", () => act("rule/reject", {id, reason: reason.value}, "Rejected."))));
+}
+function drawRules({rules, candidates, problems}) {
+  const marks = rule => [rule.unreviewed ? "unreviewed" : rule.importance, ...rule.tags.map(tag => "#" + tag)].join(" ");
+  const scopes = [...new Set(rules.map(rule => rule.scope))].flatMap(scope => [make("h3", {}, scope),
+    ...rules.filter(rule => rule.scope === scope).map(rule => item(`${marks(rule)}, delivered ${rule.delivered}`, rule.body))]);
+  fill("rules", [...problems.map(problem => item("Not in force", problem)), ...scopes]);
+  fill("queue", candidates.map(rule => candidate(rule, rules)));
+}
+const facts = found => [...found.facts.map(fact => item(fact.date, fact.text)), ...(found.more ? [item(`${found.more} more`, "")] : [])];
+$("search").onsubmit = async event => {
+  event.preventDefault();
+  fill("hits", facts(await api("recall", {query: event.target.query.value, limit: 20})));
+};
+async function refresh() {
+  const [spine, rules, tasks, stats, decided] = await Promise.all([api("read"), api("rule/list", {pending: true}),
+    api("task/list"), api("rule/stats"), api("recall", {type: "decision"})]);
+  drawSpine(spine.lines);
+  drawRules(rules);
+  fill("tasks", tasks.tasks.map(task => item(`${task.id} ${task.status}, ${task.priority}`, task.title)));
+  fill("decisions", [...stats.decisions.slice(0, 8).map(entry => item(`${entry.date} ${entry.actor}`, entry.text)), ...facts(decided)]);
+  const share = row => row.share === null ? "–" : `${Math.round(row.share * 100)}% of ${row.proposals}`;
+  fill("stats", [...stats.buckets.map(row => item(row.confidence, share(row))),
+    ...stats.confident_rejected.map(row => item("Confident, yet rejected this week", `${row.body} (${row.reason})`))]);
+}
+refresh();
+"""
+
+
+def review_page(nonce: str) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<title>vardemem</title><style nonce="{nonce}">{REVIEW_STYLE}</style>{REVIEW_BODY}'
+        f'<script nonce="{nonce}">{REVIEW_SCRIPT}</script></html>'
+    )
+
+
+# ======================================================================================================================
+# HTTP: the operations as JSON, on the loopback address
+# ======================================================================================================================
+
+
+class HttpError(Exception):
+    """Its arguments are a status and a message."""
+
+
+class Gate:
+    """Who may ask what. There is a reviewer's token only when a person started the server in a terminal."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.port = call, 0
+        self.token = call.environ.get("VARDEMEM_TOKEN") or os.urandom(24).hex()
+        self.reviewer_token = os.urandom(24).hex() if call.ask else ""
+
+    def admit(self, headers: Any, target: str) -> bool:
+        """Whether this is the reviewer. Raises HttpError for a stranger."""
+        from hmac import compare_digest
+
+        hosts = [f"{name}:{self.port}" for name in ("127.0.0.1", "localhost")]
+        if headers.get("Host") not in hosts or headers.get("Origin") not in (None, *("http://" + host for host in hosts)):
+            raise HttpError(403, f"The Host or Origin is foreign. Use http://{hosts[0]}.")
+        given = (target[8:] if target.startswith("/?token=") else headers.get("Authorization", "").partition(" ")[2]).encode()
+        if self.reviewer_token and compare_digest(given, self.reviewer_token.encode()):
+            return True
+        if not compare_digest(given, self.token.encode()):
+            raise HttpError(401, "The token is missing or wrong. Send the one that serve printed, as Authorization: Bearer TOKEN.")
+        return False
+
+    def answer(self, method: str, path: str, body: bytes, reviewer: bool) -> Data:
+        operations, name = offered(reviewer), path.removeprefix("/api").strip("/").replace("/", " ")
+        if path.rstrip("/") == "/api":
+            listed = [{"name": key, "path": "/api/" + key.replace(" ", "/"), "access": one.access, "description": one.help} for key, one in operations.items()]
+            return {"operations": [row | {"schema": schema_of([*one.params, *one.identity])} for row, one in zip(listed, operations.values())]}
+        if name not in operations:
+            raise HttpError(*(403, "That needs a person or the command line.") if name in OPERATIONS else (404, "There is no such route. GET /api lists them."))
+        if method != "POST":
+            raise HttpError(405, "Send the arguments by POST, as a JSON object.")
+        try:
+            given = json.loads(body or b"{}")
+        except (ValueError, RecursionError):
+            raise HttpError(400, "The body is not JSON. Send the arguments as a JSON object.") from None
+        call = self.call.again()
+        call.as_json, call.ask = True, (lambda question: "y") if reviewer else None  # the reviewer's click is the yes
+        return serve_operation(call, operations[name], given)
+
+
+def http_handler(gate: Gate, on_main_thread: Callable[..., Data]) -> Any:
+    from http.server import BaseHTTPRequestHandler
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm, timeout = "HTTP/1.1", True, 60
+
+        def respond(self) -> None:
+            status, nonce, kind = 200, os.urandom(12).hex(), "application/json"
+            try:
+                reviewer, length, path = gate.admit(self.headers, self.path), self.headers.get("Content-Length", "0"), self.path.partition("?")[0]
+                if "Transfer-Encoding" in self.headers or not length.isdecimal():
+                    raise HttpError(411, "Send the body with a Content-Length.")
+                if len(length) > 12 or int(length) > INPUT_LIMIT:
+                    raise HttpError(413, f"The request is over the limit of {INPUT_LIMIT >> 20} MB.")
+                body = self.rfile.read(int(length))
+                kind = "text/html" if path == "/" else kind
+                text = review_page(nonce) if path == "/" else to_json(on_main_thread(gate.answer, self.command, path, body, reviewer))
+            except Exception as error:  # whatever one request does, the next is answered
+                refused = 400 if isinstance(error, Misuse) else 422 if isinstance(error, Refusal) else 500
+                status, message = error.args if isinstance(error, HttpError) else (refused, explain(error))
+                text, self.close_connection = to_json({"error": message}), True
+            content, policy = text.encode(), f"default-src 'nonce-{nonce}'; connect-src 'self'; frame-ancestors 'none'; base-uri 'none'"
+            self.send_response(status)
+            headers = {"Content-Type": kind + "; charset=utf-8", "Content-Length": len(content), "Content-Security-Policy": policy}
+            headers.update({"Cache-Control": "no-store", "Referrer-Policy": "same-origin", **present(Connection=status != 200 and "close")})
+            for name, value in headers.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = respond
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """Silence: a line of the log would hold the page's token."""
+
+    return Handler
+
+
+@operation("serve", LOCAL, "", Param("--port", "the port (default: a free one)", "int"))
+def serve_http(call: Call, port: int = 0) -> Data:
+    """Offer the operations as JSON over HTTP on 127.0.0.1, with a page for reviewing rules and summaries."""
+    import queue
+    import threading
+    from http.server import ThreadingHTTPServer
+
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def on_main_thread(action: Callable[..., Data], *arguments: object) -> Data:
+        """Operations run one at a time, and where a signal can stop a runaway pattern."""
+        outcome: queue.SimpleQueue[Data | Exception] = queue.SimpleQueue()
+        jobs.put((action, arguments, outcome))
+        if isinstance(result := outcome.get(), Exception):
+            raise result
+        return result
+
+    if not 0 <= port < 2**16:
+        raise Refusal("port must be from 0 to 65535.")
+    gate, store = Gate(call), call.store.root
+    try:
+        server = ThreadingHTTPServer(("127.0.0.1", port), http_handler(gate, on_main_thread), bind_and_activate=False)
+        server.request_queue_size = 128
+        server.server_bind()
+        server.server_activate()
+    except OSError as error:
+        raise Refusal(f"Port {port} cannot be used ({error.strerror}). Give another, or leave out --port.") from None
+    gate.port, url = server.server_port, f"http://127.0.0.1:{server.server_port}"
+    facts = {"store": store, "url": url + "/api", "token": gate.token, **present(review=gate.reviewer_token and f"{url}/?token={gate.reviewer_token}")}
+    print(to_json(facts) if call.as_json else "\n".join(f"{name}: {value}" for name, value in facts.items()), flush=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    while True:
+        action, arguments, outcome = jobs.get()
+        try:
+            outcome.put(action(*arguments))
+        except Exception as error:
+            outcome.put(error)
+
+
+# ======================================================================================================================
+# The command line: arguments in, words and an exit status out
+# ======================================================================================================================
+
+COMMON_PARAMS = (Param("--dir", "the store to use (default: VARDEMEM_DIR, else the project's)", "path"), Param("--json", "print data", "flag"))
+HOOK_HELP = "What a host runs: hook start, subagent, stop or end, with its JSON on standard input."
+HOOK_EVENTS = {"sessionstart": "start", "subagentstart": "subagent", "afteragent": "stop", "sessionend": "end"}
+
+
+def own_command(environ: Mapping[str, str]) -> str:
+    """How to run this program from the shell that has this environment."""
+    here, script = os.path.dirname(os.path.abspath(__file__)), os.path.abspath(sys.argv[0])
+    if os.path.basename(script) != "vardemem":
+        script = os.path.join(here, "vardemem")  # the launcher, if that is what imported this file
+    if not os.path.isfile(script):
+        return f"{shell_word(sys.executable)} {shell_word(os.path.abspath(__file__))}"
+    found = next(filter(os.path.isfile, (os.path.join(folder, "vardemem") for folder in environ.get("PATH", "").split(":"))), "")
+    return "vardemem" if found and os.path.samefile(found, script) else shell_word(script)
+
+
+def new_call(folder: str, given: Mapping[str, Any]) -> Call:
+    """The one place where the environment becomes part of a request."""
+    environ = os.environ
+    call = Call(folder, os.path.expanduser("~"), environ, lambda: time.time_ns() // 1000)
+    call.host = next((host for host, row in HOSTS.items() if any(map(environ.get, row["marks"]))), "")
+    call.session = environ.get(HOSTS[call.host]["session"], "") if call.host else ""
+    named = given.get("dir", environ.get("VARDEMEM_DIR") or None)
+    if named == "":
+        raise Misuse("--dir is empty. Give the folder of a store.")
+    call.named = call.path(named) if named else ""
+    for param in IDENTITY:
+        call.names.update(present(**{param.name: clip(one_line(well_formed(environ.get("VARDEMEM_" + param.name.upper(), ""))), 80)}))
+    flags = present(dir="dir" in given and call.named, agent=given.get("agent"))
+    call.command = call.own_command = own_command(environ) + "".join(f" --{name} {shell_word(one_line(value))}" for name, value in flags.items())
+    return call
+
+
+def read_payload() -> Data:
+    """The host's JSON. It may leave the pipe open, so reading stops as soon as the JSON is whole."""
+    import select
+
+    raw, deadline = b"", time.monotonic() + 0.5
+    while select.select([0], [], [], max(deadline - time.monotonic(), 0))[0] and len(raw) < 4 * INPUT_LIMIT and (chunk := os.read(0, 2**20)):
+        raw += chunk
+        if raw[-20:].rstrip().endswith(b"}") and not select.select([0], [], [], 0)[0]:
+            try:
+                return dict(json.loads(raw))
+            except ValueError:
+                continue
+    try:
+        return dict(json.loads(raw))
+    except (ValueError, TypeError):
+        return {}
+
+
+def run_hook(arguments: list[str]) -> None:
+    """Never fails and never exits with 2, which would trap the host. So it does without argparse."""
+    try:
+        words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])]
+        options = {flag[2:]: value for flag, value in zip(words, words[1:]) if flag.startswith("--")}
+        events = [HOOK_EVENTS.get(name, name) for word in words for name in [word.lower().replace("-", "").replace("_", "")]]
+        event = next(name for name in events if name in HOOK_EVENTS.values())
+        if hooks_are_off(os.environ):
+            return
+        payload, host = read_payload(), options.get("host", "claude")
+        folders = [os.environ.get("CLAUDE_PROJECT_DIR") if host == "claude" else "", payload.get("cwd")]
+        call = new_call(next((folder for folder in folders if isinstance(folder, str) and folder), "") or os.getcwd(), options)
+        call.host, call.session = host, well_formed(str(payload.get("session_id") or call.session or "unknown"))[:200]
+        if host == "claude" and (event != "start" or os.environ.get("CLAUDE_ENV_FILE")):
+            call.command = "vardemem"
+        if output := Hook(call, event, payload, options).run():
+            print(json.dumps(output), flush=True)
+    except Exception as error:
+        print(f"vardemem: the hook did nothing ({error!r}). {HOOK_HELP}", file=sys.stderr)
+
+
+def overview(family: str = "") -> str:
+    helps = {**{name: one.help for name, one in OPERATIONS.items()}, "hook": HOOK_HELP}
+    first = ("hello", "add", "recall", "show", "read", "due", "roll", "forget", "task", "decision", "context", "pack", "finalize")
+    names = sorted(helps, key=lambda name: (*first, name.split()[0]).index(name.split()[0]))
+    lines = [f"  {name:<13} {helps[name]}" for name in names if name.startswith(family)]
+    closing = "Every command takes --json and --dir; text may be - for standard input. For its flags: COMMAND --help"
+    return "\n".join(["usage: vardemem COMMAND [ARGUMENTS]", "", *lines, "", closing])
+
+
+def split_command(arguments: list[str]) -> tuple[str, list[str]]:
+    """The command's name, and all other arguments, which may come before it or after."""
+    valued = [flag for param in (*COMMON_PARAMS[:1], *IDENTITY) for flag in param.flags]
+    places = [at for at, word in enumerate(arguments) if not word.startswith("-") and arguments[max(at - 1, 0) : at] not in [[flag] for flag in valued]]
+    family = bool(places) and any(name.startswith(arguments[places[0]] + " ") for name in OPERATIONS)
+    places = places[: 1 + family]
+    return " ".join(arguments[at] for at in places), [word for at, word in enumerate(arguments) if at not in places]
+
+
+def parse_arguments(one: Operation, arguments: list[str]) -> Data:
+    import argparse
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise Misuse(f"{clip(message, 300)}. Quote text as one argument, after -- if it starts with a dash. See: {self.prog} --help")
+
+    def formatter(prog: str) -> argparse.HelpFormatter:
+        return argparse.HelpFormatter(prog, max_help_position=32, width=110)
+
+    parser = Parser("vardemem " + one.name, description=one.help, formatter_class=formatter, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    params = (*one.params, *COMMON_PARAMS, *one.identity)
+    for param in params:
+        if not param.flags:
+            parser.add_argument(param.name, help=param.help, nargs=None if param.required else "?")
+        elif param.kind == "flag":
+            parser.add_argument(*param.flags, dest=param.name, help=param.help, action=argparse.BooleanOptionalAction if param.name == "pin" else "store_true")
+        else:
+            parser.add_argument(*param.flags, dest=param.name, help=param.help, metavar="X", action="append" if param.kind in ("list", "items") else "store")
+    namespace, rest = parser.parse_known_args(arguments)
+    given, open_ended = vars(namespace), [param.name for param in one.params if not (param.flags or param.required)][-1:]
+    words = [word for word in rest if word != "--"]
+    if words and open_ended and (one.name == "recall" or (len(words) == 1 and open_ended[0] not in given)) and ("--" in arguments or not any(word[:2] == "--" and " " not in word for word in words)):
+        given[open_ended[0]] = " ".join([*as_list(given.get(open_ended[0])), *words])  # argparse loses a positional after a flag
+    elif words:
+        parser.error("unrecognized arguments: " + " ".join(words))
+    return given
+
+
+def read_standard_input(one: Operation, given: Data) -> None:
+    """Put standard input in place of a `-`."""
+    if one.name == "finalize" and not given.keys() & {"reply", "file"}:
+        if os.isatty(0):
+            raise Misuse("There is no reply to read. Pipe it in, or name its file with -f.")
+        given["reply"] = "-"
+    names = [param.name for param in one.params if param.kind == "text" and given.get(param.name) == "-"]
+    if len(names) > 1:
+        raise Misuse(f"Standard input can be only one of {' and '.join(names)}. Give the other as an argument.")
+    for name in names:
+        text = decode_input(sys.stdin.buffer.read(INPUT_LIMIT + 1) if sys.stdin else b"", "Standard input")
+        given[name] = (text.replace("\r\n", "\n") if text.count("\r\n") == text.count("\n") else text).removesuffix("\n")
+
+
+def ask_terminal(question: str) -> str:
+    print(question, end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.buffer.readline()
+    if not answer:
+        raise Refusal("There was no answer, so nothing more was changed.")
+    return answer.decode("utf-8", "replace")
+
+
+class Progress:
+    """A line on a terminal that counts up, for work that turns out to take a while."""
+
+    def __init__(self) -> None:
+        self.due, self.shown = time.monotonic() + 0.3, False
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() > self.due or (self.shown and done == total):
+            self.due, self.shown = time.monotonic() + 0.1, done < total
+            print(f"\r\x1b[K{what}: {done:,} of {total:,}" if self.shown else "\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def run_command(name: str, arguments: list[str]) -> int:
+    if name == "help" and (named := split_command(arguments)[0]):
+        return run_command(named, ["--help"])
+    if name not in OPERATIONS:
+        if not name and "--version" in arguments:
+            print("vardemem", VERSION)
+        elif name == "help" or {"-h", "--help"} & set(arguments) or not (name or arguments):
+            print(overview(name * (name != "help")))
+        else:
+            family = [key for key in OPERATIONS if key.split()[0] == name.partition(" ")[0]]
+            hint = ", ".join(family) or near_miss(name, OPERATIONS)
+            raise Misuse(f"{clip(name or arguments[0], 60)!r} is not a command. {f'Did you mean: {hint}?' if hint else 'For the list: vardemem help'}")
+        return 0
+    one = OPERATIONS[name]
+    given = parse_arguments(one, arguments)
+    read_standard_input(one, given)
+    call = new_call(os.getcwd(), given)
+    call.as_json = "json" in given
+    call.ask = ask_terminal if os.isatty(0) and os.isatty(1) and not call.host else None
+    call.progress = Progress() if os.isatty(2) else call.progress
+    try:
+        data = one.run(call, given)
+    except OSError as error:
+        sandboxed = call.host == "codex" and one.access == WRITES and not isinstance(error, BrokenPipeError)
+        raise Refusal(f"{error.strerror}: the sandbox keeps this shell out of the store. Use the vardemem MCP tool {name.split()[0]}.") if sandboxed else error from None
+    if "records" in data:
+        sys.stdout.writelines(to_json(record) + "\n" for record in data["records"])
+    elif "quiet" not in data and (text := to_json(data) if call.as_json else one.show(call, data)):
+        print(text)
+    sys.stdout.flush()
+    sys.stderr.writelines(printable(notice) + "\n" for notice in call.notices)
+    return int(data.get("ok") is False)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    given = sys.argv[1:] if argv is None else argv
+    name, arguments = split_command([word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape") for word in given])
+    try:
+        if name == "hook" and "--help" not in arguments:
+            run_hook(arguments)
+            return 0
+        return run_command(name, arguments)
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        print("\nvardemem: interrupted. What was acknowledged is saved.", file=sys.stderr)
+        return 130
+    except (Refusal, OSError) as error:
+        print("vardemem:", printable(explain(error)), file=sys.stderr)
+        return error.status if isinstance(error, Refusal) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
