@@ -452,9 +452,9 @@ def misfit_field(fields: Data) -> str | None:
     """The name of a field whose value has the wrong shape."""
     for name, value in fields.items():
         shape = ENTRY_FIELDS.get(name)
-        if type(value) is not shape or (shape is int and not 1 <= value <= 5):
+        if type(value) is not shape or (shape is int and value not in range(1, 6)):
             return name
-        if shape is list and not all(isinstance(item, str) for item in value):
+        if isinstance(value, list) and not all(isinstance(item, str) for item in value):
             return name
     return None
 
@@ -1448,7 +1448,7 @@ class Loader:
         for folder in folders:
             for change in self.changes(folder):
                 by_day.setdefault(change[3], []).append(change)
-        days, loaded = sorted(by_day, key=lambda day: day or "A", reverse=True), []
+        days, loaded = sorted(by_day, key=lambda day: day or "A", reverse=True), 0
         for day in days:
             if loaded and time.monotonic() > deadline:
                 break
@@ -1459,13 +1459,13 @@ class Loader:
             else:
                 for folder, name, stamp, _ in by_day[day]:
                     self.load_file(os.path.join(folder, name), stamp is not None)
-            loaded.append(day)
-            progress("Indexing days", len(loaded), len(days))
+            loaded += 1
+            progress("Indexing days", loaded, len(days))
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
                 self.describe_day(n >> DAY_SHIFT)
         self.fold_tasks(self.marked["task"])
-        return len(loaded) == len(days)
+        return loaded == len(days)
 
     def report(self, source: str, problems: Iterable[tuple[str, int, str]]) -> None:
         self.db.execute("DELETE FROM problems WHERE source = ?", (source,))
@@ -2017,7 +2017,8 @@ def find_summaries(index: Index, versions: Sequence[str]) -> dict[str, tuple[str
 def build_spine(index: Index, budget: int) -> list[Data]:
     rows = index.rows("SELECT day, digest, weight FROM days")
     days, digests, weights = zip(*rows) if rows else ((), (), ())
-    slices, lines = cover(days, budget), []
+    slices = cover(days, budget)
+    lines: list[Data] = []
     for start, end in slices:
         first, last = day_name(days[start]), day_name(days[end - 1])
         version = checksum(f"{first} {last} {sum(digests[start:end])}")
@@ -2341,7 +2342,7 @@ def amend_rule(call: Call, rule: Data, changes: Data) -> Data:
 def candidate_of(entry: Entry) -> Data:
     """A proposal as a rule. An imported one may hold anything, so a setting of the wrong shape gets the default."""
     data = entry.data
-    rule = {name: data[name] if type(data.get(name)) is type(usual) else usual for name, usual in DEFAULT_RULE.items()}
+    rule: Data = {name: data[name] if type(data.get(name)) is type(usual) else usual for name, usual in DEFAULT_RULE.items()}
     lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "evidence", "replaces")}
     confidence = data.get("confidence") if type(data.get("confidence")) in (int, float) else None
     origin = {"date": entry.day, "actor": entry.fields.get("actor", ""), "confidence": confidence}
@@ -2978,7 +2979,7 @@ class Ranking:
             for sums, parts in ((self.passages, scores), (self.own, self.by_term[-1]), (self.days, by_day)):
                 sums.update({key: sums[key] + score if key in sums else score for key, score in parts.items()})
         self.best = {
-            row >> PASSAGE_BITS: row for row in sorted(sorted(self.passages)[::-1], key=self.passages.__getitem__)
+            row >> PASSAGE_BITS: row for row in sorted(sorted(self.passages, reverse=True), key=self.passages.__getitem__)
         }
         self.favoured = set(filter(self.query.names, self.days)) if self.query.days else set()
 
@@ -3032,7 +3033,8 @@ class Filters:
         if first > last:
             raise Refusal("since is later than until, so nothing can match. Swap them.")
         self.rows = rows_of_days(first, min(last, 2**21 - 2))
-        conditions, self.values = [], []
+        conditions = []
+        self.values: list[str] = []
         for kind, names in (("tag", given.get("tags")), ("entity", given.get("entity"))):
             if names:
                 conditions.append(
@@ -4330,7 +4332,7 @@ def correct(call: Call, entry: Entry, id: str, typed: bool) -> None:
     if (current := replacement(call, old)) is not old:
         raise Refusal(f"{old.id} was already replaced by {current.id}. Supersede that one.")
     entry.type = entry.type if typed else "correction" if old.type == "note" else old.type
-    inherited = {name: old.fields[name] for name in ("tags", "entities") if name in old.fields}
+    inherited: Data = {name: old.fields[name] for name in ("tags", "entities") if name in old.fields}
     entry.fields = {**inherited, **entry.fields, "links": [*entry.fields.get("links", ()), "supersedes:" + old.id]}
 
 
@@ -4586,7 +4588,7 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
     call.person("redact an entry")
     entry = call.index.entry(id)
     call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
-    data = {
+    data: Data = {
         name: entry.data[name]
         for name in ("key", "number", "applied", "digest", "verdict", "rule")
         if name in entry.data
@@ -4597,7 +4599,7 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
             for name, value in changes.items()
             if TASK_FIELDS.get(name, "text") not in ("text", "texts", "decisions")
         }
-    fields = {name: entry.fields[name] for name in ("actor", "links") if name in entry.fields}
+    fields: Data = {name: entry.fields[name] for name in ("actor", "links") if name in entry.fields}
     marker = Entry(
         entry.type, REDACTED, {**fields, "redacted": True, **present(data=data)}, entry.day, entry.time, entry.id
     )
@@ -4844,15 +4846,13 @@ def vem_records(path: str, name: str, keys: dict[str, str]) -> Iterator[Data]:
 
 
 def walk_files(top: str) -> list[str]:
-    """The files under a folder, by their path in it. Hidden ones belong to git or an editor."""
-    names = []
-    for folder, subfolders, files in os.walk(
-        top, onerror=lambda error: names.append(os.path.relpath(error.filename, top))
-    ):
+    """The files under a folder, and the folders that cannot be entered. Hidden ones belong to git or an editor."""
+    paths, errors = [], list[OSError]()
+    for folder, subfolders, files in os.walk(top, onerror=errors.append):
         links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
         subfolders[:] = [name for name in subfolders if name[0] != "."]
-        names += [os.path.relpath(os.path.join(folder, name), top) for name in files + links if name[0] != "."]
-    return sorted(names)
+        paths += [os.path.join(folder, name) for name in files + links if name[0] != "."]
+    return sorted(os.path.relpath(path, top) for path in paths + [error.filename for error in errors])
 
 
 def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Iterator[Data]]]:
@@ -4969,7 +4969,8 @@ class Import:
         entry = Entry(kind, text, record_fields(record) if len(record) > 2 else {}, day, clock, "-")
         prepare([entry], self.found)
         if kind == "summary":
-            return self.set_summary_aside(entry)
+            self.set_summary_aside(entry)
+            return None
         if kind not in ENTRY_TYPES:
             settings = {**present(kind=RULE_TYPES.get(kind), tags=entry.fields.get("tags")), **entry.data}
             rule = candidate_of(
@@ -5153,7 +5154,9 @@ def import_path(call: Call, path: str, dry_run: bool = False) -> Data:
 
 
 def export_records(call: Call, first: str, last: str) -> Iterator[Data]:
-    hidden = lambda scope: call.host and not may_see(call, str(scope))  # noqa: E731
+    def hidden(scope: object) -> bool:
+        return bool(call.host) and not may_see(call, str(scope))
+
     try:
         for (day,) in call.index.rows(
             "SELECT DISTINCT day FROM files WHERE day BETWEEN ? AND ? ORDER BY day", first, last
@@ -5242,7 +5245,7 @@ class ReplyReader:
         self.problems: list[str] = []
         self.examples = 0
         numbers = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), self.number)
-        self.decoder = json.JSONDecoder(object_pairs_hook=self.object, **numbers)  # type: ignore[arg-type]
+        self.decoder = json.JSONDecoder(object_pairs_hook=self.pairs, **numbers)  # type: ignore[arg-type]
 
     def count_piece(self) -> None:
         self.pieces += 1
@@ -5255,7 +5258,7 @@ class ReplyReader:
             raise ValueError(f"{text[:20]} is not a usable number")
         return int(text) if text.lstrip("-").isdecimal() else float(text)
 
-    def object(self, pairs: list[tuple[str, Any]]) -> Data:
+    def pairs(self, pairs: list[tuple[str, Any]]) -> Data:
         self.count_piece()
         merged = dict(pairs)
         for key, value in pairs if len(merged) < len(pairs) else ():
@@ -5375,13 +5378,13 @@ class ReplyReader:
 
     def read_whole(self) -> None:
         """A reply that is nothing but JSON, bare or in a fence."""
-        opening = re.match(r"(?i)\s{0,200}(?:[`~]{3,20}(?:json[c5]?)?\s{0,200})?(?=\{)", self.text)
-        try:
-            value, end = self.read_json(opening.end()) if opening else (None, 0)
-        except Broken:
-            return
-        if opening and not self.text[end:].strip("`~ \t\r\n") and not is_pack(value):
-            if not value or any(near_miss(key, (*UPDATE_KEYS, "vem_update")) for key in list(value)[:100]):
+        if opening := re.match(r"(?i)\s{0,200}(?:[`~]{3,20}(?:json[c5]?)?\s{0,200})?(?=\{)", self.text):
+            try:
+                value, end = self.read_json(opening.end())
+            except Broken:
+                return
+            meant = not value or any(near_miss(key, (*UPDATE_KEYS, "vem_update")) for key in list(value)[:100])
+            if meant and not self.text[end:].strip("`~ \t\r\n") and not is_pack(value):
                 self.accept(value, 0)
 
     def read_untagged(self) -> None:
@@ -5662,7 +5665,7 @@ def was_applied(call: Call, mark: str) -> bool:
 def is_repeat(call: Call, blocks: list[Data], update: Data) -> bool:
     """Whether this is the actor's previous update of today, or what a hook has just taken from the same reply."""
     today = rows_of_days(day_number(call.today), day_number(call.today))
-    mine = f"n BETWEEN ? AND ? AND +type = 'update' AND actor = ? ORDER BY n DESC LIMIT 1"  # noqa: F541
+    mine = "n BETWEEN ? AND ? AND +type = 'update' AND actor = ? ORDER BY n DESC LIMIT 1"
     previous = [entry.data.get("digest") for entry in call.index.entries(mine, *today, plain_name(call.actor))]
     hooked = [
         mark
@@ -6104,7 +6107,7 @@ def strings_in(value: object) -> Iterator[str]:
 
 def block_digests(value: object) -> set[str]:
     """What the blocks in a prompt or a tool's result are known by, however a tool has numbered their lines."""
-    digests = set()
+    digests: set[str] = set()
     for text in (text for text in strings_in(value) if "vem" in text.lower()):
         for spelling in {text, re.sub(r"(?m)^(?: *\d+[\t→|:-]|[\w./-]{1,200}[:-]\d+[:-]|[+-])", "", text)}:
             try:
@@ -6169,9 +6172,10 @@ class Session:
     def catch_up(self, last_reply: str = "", prompt: str = "", until: float = float("inf")) -> list[str]:
         """Take in what has happened since the last hook. Returns why any block was refused."""
         state, steps = self.state, []
-        for state["offset"], step in read_steps(state["transcript"], state["offset"]):
+        for end, step in read_steps(state["transcript"], state["offset"]):
+            state["offset"] = end
             if not 0 < step.instant < state["started"]:  # a resumed or forked session repeats its past
-                steps.append((state["offset"], step))
+                steps.append((end, step))
         said = [(end, step.id, step.text) for end, step in steps if step.text.strip()] + [
             (2**62, "", last_reply)
         ] * bool(last_reply)

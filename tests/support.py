@@ -1,0 +1,137 @@
+"""What the tests share: a throwaway home and project, and vardemem run in them as a user would run it."""
+
+import datetime
+import json
+import os
+import pty
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import vardemem
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = ROOT / "vardemem.py"
+PROGRAM = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import vardemem; sys.exit(vardemem.main())"]
+BYTECODE = os.path.join(tempfile.gettempdir(), f"vardemem-test-bytecode-{os.getuid()}")
+
+
+def days_ago(count):
+    return (datetime.datetime.now(datetime.timezone.utc).date() - datetime.timedelta(count)).isoformat()
+
+
+def block(**update):
+    return f"```vem_update v1\n{json.dumps(update)}\n```"
+
+
+class World:
+    """A user with a home folder, standing in a folder. `do` runs an operation in this process; `cli` starts one."""
+
+    def __init__(self, home, folder, name="Jo"):
+        self.home, self.folder = Path(home), Path(folder)
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        identity = f"[user]\n name = {name}\n email = {name.lower()}@example.com\n[init]\n defaultBranch = main\n"
+        (self.home / ".gitconfig").write_text(identity)
+        self.name, self.shift = name, 0
+        self.env = {"HOME": str(self.home), "PATH": os.environ["PATH"], "TZ": "UTC", "PYTHONPYCACHEPREFIX": BYTECODE}
+
+    def at(self, folder):
+        return World(self.home, folder, self.name)
+
+    def git(self, *arguments):
+        done = subprocess.run(["git", *map(str, arguments)], cwd=self.folder, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def make_repository(self):
+        self.git("init", "-q")
+        self.git("commit", "-q", "--allow-empty", "-m", f"Start {os.urandom(4).hex()}")
+        return self
+
+    def commit(self):
+        self.git("add", "-A")
+        self.git("commit", "-qm", "Work")
+
+    def call(self):
+        call = vardemem.Call(str(self.folder), str(self.home), self.env, lambda: time.time_ns() // 1000 + self.shift * 10**6)
+        call.as_json = True
+        return call
+
+    def do(self, operation, /, *, person=False, **given):
+        call = self.call()
+        call.ask = (lambda question: "y") if person else None
+        return vardemem.OPERATIONS[operation].run(call, given)
+
+    def add(self, text, **given):
+        return self.do("add", text=text, **given)["id"]
+
+    def page(self, **given):
+        return self.do("hello", **given)["text"]
+
+    def texts(self, what="1900-01-01..2999-01-01"):
+        return [entry["text"] for entry in self.do("show", what=what)["entries"]]
+
+    def found(self, query="", **given):
+        return [fact["text"] for fact in self.do("recall", query=query, **given)["facts"]]
+
+    def load(self, records):
+        path = self.home / "import.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return self.do("import", path=str(path))
+
+    def diary(self, days, text="Day {} of the work"):
+        return self.load({"date": days_ago(age), "text": text.format(age)} for age in range(days, 0, -1))
+
+    def rule(self, text, **given):
+        id = self.do("rule propose", text=text, **given)["id"]
+        self.do("rule approve", id=id, person=True)
+        return id
+
+    def rule_file(self, name, content, scope="workspace"):
+        self.do("init")
+        path = self.store / "rules" / scope / f"{name}.md"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    @property
+    def store(self):
+        return Path(self.call().store.root)
+
+    def journal(self):
+        return {path: path.read_bytes() for path in self.store.glob("journal/*/*.md")}
+
+    def start(self, *arguments, env=None, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        return subprocess.Popen([*PROGRAM, *map(str, arguments)], cwd=self.folder, env={**self.env, **(env or {})}, **pipes)
+
+    def cli(self, *arguments, input="", status=0, **options):
+        process = self.start(*arguments, **options)
+        out, err = (data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode()))
+        assert process.returncode == status and "Traceback" not in err, (process.returncode, out, err)
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def shell(self, command, input="", env=None):
+        options = {"cwd": self.folder, "env": {**self.env, **(env or {})}, "capture_output": True, "encoding": "utf-8"}
+        return subprocess.run(["/bin/sh", "-c", command], input=input, **options)
+
+    def terminal(self, *arguments, typed="y\n", env=None):
+        """Run in a pseudo-terminal, as a person. Returns the exit status and all that the screen showed."""
+        master, slave = pty.openpty()
+        process = self.start(*arguments, env=env, stdin=slave, stdout=slave, stderr=slave)
+        os.close(slave)
+        os.write(master, typed.encode())
+        shown = b""
+        try:
+            while chunk := os.read(master, 65536):
+                shown += chunk
+        except OSError:  # how Linux reports the end of a terminal
+            pass
+        os.close(master)
+        return process.wait(), shown.decode()
