@@ -2458,7 +2458,7 @@ def prefer(call: Call, text: str, tags: Sequence[str] = ()) -> Data:
 def describe_rule(rule: Data) -> str:
     marks = [rule["importance"], rule["kind"], rule["scope"], *("#" + tag for tag in rule["tags"])]
     marks += [name for name in ("pinned", "unreviewed") if rule.get(name)]
-    marks += [f"confidence {rule['confidence']}"] * (rule.get("confidence") is not None)
+    marks += [f"confidence {rule['confidence']}"] if rule.get("confidence") is not None else []
     marks += [f"last delivered: {rule['delivered']}"] if "delivered" in rule else []
     marks += [f"proposed by {rule['actor']} on {rule['date']}"] if rule.get("actor") else []
     notes = [f"  {name}: {one_line(item)}" for name in ("evidence", "replaces") for item in rule.get(name, ())]
@@ -2469,7 +2469,7 @@ def show_rules(call: Call, data: Data) -> str:
     call.notices += [f"Not in force: {problem}." for problem in data["problems"]]
     if data["pending"] and "candidates" not in data:
         call.notices.append(f"{plural(data['pending'], 'candidate')} to review: {call.command} rule review")
-    listed = data.get("candidates", data["rules"])
+    listed = data["candidates" if "candidates" in data else "rules"]
     return "\n".join(map(describe_rule, listed)) or f"There are no {'candidates' if 'candidates' in data else 'rules'}."
 
 
@@ -5701,7 +5701,7 @@ def finalize_reply(call: Call, reply: str, again: bool, dry_run: bool) -> Data:
         raise Refusal(f"The reply {cause}. Ask the model to end with one, as `pack` describes.")
     call.notices += ["Text copied from the documentation's example was left out."] * bool(reader.examples)
     update = merge_blocks(reader.blocks)
-    repeat = {"applied": False, "repeat": True, "changes": [], "tasks": []}
+    repeat: Data = {"applied": False, "repeat": True, "changes": [], "tasks": []}
     if dry_run or not call.store.exists:
         result = (
             repeat

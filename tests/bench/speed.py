@@ -1,0 +1,164 @@
+"""Whole-process times, as multiples of a bare `python -c pass` in the same clean virtual environment.
+
+usage: python tests/bench/speed.py [--runs N] [SHAPE ...]
+
+Builds a wheel, installs it, and for each shape of store (see stores.py) times every everyday command: repeated, and
+as the first call after a write. Each run of a command is paired with a run of the bare interpreter.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import stores
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Bench:
+    def __init__(self, folder, venv, runs):
+        self.folder, self.runs, self.random = folder, runs, random.Random(2)
+        self.python, self.command = str(venv / "bin/python"), str(venv / "bin/vardemem")
+        self.env = {"HOME": str(folder), "PATH": f"{venv}/bin:{os.environ['PATH']}", "USER": "bench"}
+        subprocess.run(["git", "init", "-q", folder], check=True, env=self.env)
+        identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.com"]
+        subprocess.run(["git", *identity, "commit", "-q", "--allow-empty", "-m", "Start"], cwd=folder, check=True, env=self.env)
+
+    def run(self, command, text=""):
+        """Seconds, and peak memory in MB."""
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
+            given.write(text.encode())
+            given.seek(0)
+            start = time.perf_counter()
+            process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdin=given, stdout=subprocess.DEVNULL, stderr=errors)
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - start
+            errors.seek(0)
+            assert not process.returncode, (command, errors.read())
+        return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def vardemem(self, *arguments):
+        return [self.command, *arguments]
+
+    def note(self):
+        return self.vardemem("add", stores.sentence(self.random))
+
+    def ratio(self, job, write_first):
+        times, bare, memory = [], [], 0
+        for _ in range(self.runs + 1):
+            if write_first:
+                self.run(self.note())
+            bare.append(self.run([self.python, "-c", "pass"])[0])
+            seconds, peak = self.run(*job())
+            times.append(seconds)
+            memory = peak
+        self.bare = median(bare)
+        return median(times[1:]) / self.bare, memory
+
+    def fill(self, days, entries, sentences, tasks, rules, writers):
+        source = self.folder / "diary.jsonl"
+        made = subprocess.run([sys.executable, "-c", f"import stores; stores.write_diary({str(source)!r}, {days}, {entries}, {sentences}, {tasks})"], cwd=Path(__file__).parent)
+        made.check_returncode()
+        self.run(self.vardemem("init", *["--shared"] * (writers > 1)))
+        store = next(self.folder.glob(".vardemem" if writers > 1 else ".local/share/vardemem/*/config.json"))
+        store = store if writers > 1 else store.parent
+        steps = {}
+        for writer in range(writers):  # a clone is known by the name in local/writer
+            part = self.folder / "part.jsonl"
+            with source.open() as lines, part.open("w") as file:
+                file.writelines(line for at, line in enumerate(lines) if at % writers == writer)
+            (store / "local/writer").unlink(missing_ok=True)
+            steps["import"] = self.run(self.vardemem("import", str(part)))
+        (store / "rules/workspace").mkdir(parents=True)
+        for number in range(rules):
+            (store / f"rules/workspace/{number}.md").write_text(stores.sentence(self.random))
+        (store / "local/index.sqlite").unlink(missing_ok=True)
+        steps["index"] = self.run(self.vardemem("read"))
+        steps["search index"] = self.run(self.vardemem("recall", "test"))
+        self.run(self.vardemem("install"))
+        return steps if writers == 1 else {name: step for name, step in steps.items() if name != "import"}
+
+    def hook(self, event, index=0, session=None):
+        settings = json.loads((self.folder / ".claude/settings.local.json").read_text())
+        transcript = self.folder / "transcript.jsonl"
+        transcript.write_text(json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "ok"}]}}) + "\n")
+        payload = {"session_id": session or "bench", "cwd": str(self.folder), "transcript_path": str(transcript), "source": "startup"}
+        return ["/bin/sh", "-c", settings["hooks"][event][0]["hooks"][index]["command"]], json.dumps(payload)
+
+    def later_part(self):
+        self.run(*self.hook("SessionStart"))
+        return self.hook("SessionStart", 1)
+
+    def update(self):
+        update = {"changelog_append": stores.sentence(self.random), "new_tasks": [{"title": stores.sentence(self.random)}]}
+        return self.vardemem("finalize"), f"```vem_update v1\n{json.dumps(update)}\n```"
+
+    def jobs(self):
+        def fixed(*arguments):
+            return lambda: (self.vardemem(*arguments),)
+
+        yesterday = time.strftime("%Y-%m-%d", time.localtime(time.time() - 86400))
+        return {
+            "hello": fixed("hello"),
+            "start hook, first part": lambda: self.hook("SessionStart"),
+            "start hook, other parts": self.later_part,
+            "stop hook": lambda: self.hook("Stop"),
+            "end hook": lambda: self.hook("SessionEnd"),
+            "add": lambda: (self.note(),),
+            "add a fact": lambda: (self.note() + ["--type", "fact"],),
+            **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
+            "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
+            "recall --regex": fixed("recall", "--regex", r"timeout \w+ cache"),
+            **{name: fixed(*name.split()) for name in ("read", "due", "pack", "task list", "task list --ready", "rule list")},
+            "show a day": fixed("show", yesterday),
+            "task add": lambda: (self.vardemem("task", "add", stores.sentence(self.random)),),
+            "finalize": self.update,
+            "hello, lone script": lambda: ([self.python, str(ROOT / "vardemem.py"), "hello"],),
+        }
+
+
+def install(folder):
+    source = folder / "source"
+    source.mkdir()
+    for name in ("vardemem.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "-q", source], check=True)
+    return folder / "venv"
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("shapes", nargs="*", default=list(stores.SHAPES))
+    parser.add_argument("--runs", type=int, default=11)
+    parser.add_argument("--only", default="", help="time only the jobs whose name has this in it")
+    options, rows = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as top:
+        venv = install(Path(top))
+        for shape in options.shapes:
+            bench, memory = Bench(Path(top, shape), venv, options.runs), 0
+            for step, (seconds, peak) in bench.fill(*stores.SHAPES[shape]).items():
+                rows.setdefault(f"{step} (s, MB)", {})[shape] = f"{seconds:.1f}, {peak:.0f}"
+            for name, job in bench.jobs().items():
+                if options.only in name:
+                    (repeated, _), (first, peak) = bench.ratio(job, False), bench.ratio(job, True)
+                    rows.setdefault(name, {})[shape] = f"{repeated:.1f} / {first:.1f}"
+                    memory = max(memory, peak * ("lone" not in name))
+            rows.setdefault("most memory, lone script aside (MB)", {})[shape] = f"{memory:.0f}"
+            rows.setdefault("bare interpreter (ms)", {})[shape] = f"{bench.bare * 1000:.1f}"
+            shutil.rmtree(bench.folder)
+    print("| Repeated / after a write | " + " | ".join(options.shapes) + " |\n" + "|---" * (len(options.shapes) + 1) + "|")
+    for name, row in rows.items():
+        print(f"| {name} | " + " | ".join(row.get(shape, "") for shape in options.shapes) + " |")
+
+
+if __name__ == "__main__":
+    main()
