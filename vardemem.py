@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import re
@@ -419,11 +420,11 @@ CONFLICT_MARKERS = ("<<<<<<< ", "||||||| ", ">>>>>>> ")
 class Entry:
     """One record in the journal. An entry that has no time yet is given one as it is written."""
 
-    __slots__ = ("day", "fields", "id", "text", "time", "type")
+    __slots__ = ("day", "fields", "id", "known_instant", "text", "time", "type")
 
     def __init__(self, type: str, text: str, fields: Data, day: str = "", time: str = "", id: str = "") -> None:
         self.type, self.text, self.fields, self.day, self.time = type, text, fields, day, time
-        self.id = id or os.urandom(6).hex()
+        self.id, self.known_instant = id or os.urandom(6).hex(), 0
 
     @property
     def data(self) -> Data:
@@ -432,7 +433,8 @@ class Entry:
 
     @property
     def instant(self) -> int:
-        return instant_of(f"{self.day}T{self.time}")
+        self.known_instant = self.known_instant or instant_of(f"{self.day}T{self.time}")
+        return self.known_instant
 
     def record(self) -> Data:
         """The entry as `show --json` and `export` give it."""
@@ -1322,6 +1324,7 @@ CREATE TABLE tasks (key TEXT PRIMARY KEY, kind TEXT, claim INT, claimed INT, num
     status TEXT, title TEXT, fields TEXT);
 CREATE INDEX tasks_by_number ON tasks (kind, number);
 CREATE INDEX tasks_by_rank ON tasks (kind, open, rank, number);
+CREATE INDEX tasks_by_title ON tasks (kind, title);
 CREATE INDEX tasks_moved ON tasks (kind) WHERE number != claim;
 CREATE TABLE task_references (key TEXT, field TEXT, other TEXT, PRIMARY KEY (key, field, other)) WITHOUT ROWID;
 CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, id TEXT, scope TEXT, kind TEXT, importance TEXT, pinned INT,
@@ -1353,16 +1356,16 @@ def stamp_files(folder: str) -> dict[str, int]:
     except FileNotFoundError:
         return {}
     try:
-        for name in os.listdir(handle):
-            if name[0] != ".":
-                try:
-                    facts = os.stat(name, dir_fd=handle)
-                    stamps[name] = 0 if facts[0] & 0o040000 else facts.st_ctime_ns + facts[6]
-                except FileNotFoundError:
-                    continue
+        for item in os.scandir(handle):
+            try:
+                facts = item.stat()
+                stamps[item.name] = 0 if facts.st_mode & 0o040000 else facts.st_ctime_ns + facts.st_size
+            except FileNotFoundError:
+                continue
     finally:
         os.close(handle)
-    return stamps
+    hidden = min(stamps, default="0") < "0"
+    return {name: stamp for name, stamp in stamps.items() if name[0] != "."} if hidden else stamps
 
 
 def scan_store(store: Store) -> dict[str, dict[str, int]]:
@@ -1586,7 +1589,7 @@ class Loader:
 
     def settle_numbers(self) -> None:
         """When clones claimed one number, the earlier claim keeps it and each later one gets the next that is free."""
-        self.db.execute("UPDATE tasks SET number = claim WHERE number != claim")
+        self.db.execute("UPDATE tasks INDEXED BY tasks_moved SET number = claim WHERE number != claim")
         shared = "SELECT kind, number FROM tasks GROUP BY kind, number HAVING count(*) > 1"
         for kind, number in self.db.execute(shared).fetchall():
             rivals = "SELECT key FROM tasks WHERE kind = ? AND number = ? ORDER BY claimed, key LIMIT -1 OFFSET 1"
@@ -2015,8 +2018,8 @@ def find_summaries(index: Index, versions: Sequence[str]) -> dict[str, tuple[str
 
 
 def build_spine(index: Index, budget: int) -> list[Data]:
-    rows = index.rows("SELECT day, digest, weight FROM days")
-    days, digests, weights = zip(*rows) if rows else ((), (), ())
+    columns = "SELECT group_concat(day), group_concat(digest), group_concat(weight) FROM days"  # a third of the cost of rows
+    days, digests, weights = (json.loads(f"[{column or ''}]") for column in index.rows(columns)[0])
     slices = cover(days, budget)
     lines: list[Data] = []
     for start, end in slices:
@@ -3801,10 +3804,10 @@ def public_tasks(index: Index, tasks: list[Data]) -> list[Data]:
 
 
 def open_tasks(index: Index, limit: int) -> tuple[list[Data], int]:
-    """The open tasks that matter most, and how many are open. One that cannot start yet ranks with the blocked."""
-    rank = f"CASE WHEN rank / 100 = 2 AND {WAITS_ON_OPEN} THEN rank + 200 ELSE rank END"
-    likely = f"SELECT key FROM tasks WHERE kind = 'task' AND open = 1 ORDER BY rank, number LIMIT {limit * 4 + 100}"
-    tasks = load_tasks(index, f"key IN ({likely}) ORDER BY {rank}, number LIMIT {limit}")
+    """The open tasks that matter most, and how many are open. One that is to do but cannot start yet comes last."""
+    held = f"(status IN ('todo', 'ready') AND {WAITS_ON_OPEN})"
+    tasks = load_tasks(index, f"open = 1 AND NOT {held} ORDER BY rank, number LIMIT {limit}")
+    tasks += load_tasks(index, f"open = 1 AND {held} ORDER BY rank, number LIMIT {limit - len(tasks)}")
     return public_tasks(index, tasks), index.value("SELECT count(*) FROM tasks WHERE kind = 'task' AND open = 1")
 
 
@@ -7804,6 +7807,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="replace")
+    if argv is None:  # the process is ours: spare the collector everything that is loaded so far
+        gc.freeze()
+        gc.set_threshold(50_000)
     given = sys.argv[1:] if argv is None else argv
     name, arguments = split_command(
         [word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape") for word in given]

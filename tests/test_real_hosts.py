@@ -1,0 +1,215 @@
+"""End to end, in the real Claude Code, Codex and Gemini."""
+
+import html
+import json
+import subprocess
+
+import pytest
+from real_hosts import BIN, Host, tool
+from support import ROOT, block, days_ago
+
+import vardemem
+
+
+def fill_page(world):
+    """A page at both of its limits, near enough. Returns the lines that every reader gets."""
+    world.diary(400, "Day {} " + "of long and winding work " * 9)
+    for number in range(60):
+        world.rule_file(f"{number:02}", f"Rule {number}: " + "keep to the agreed way of working " * 6)
+    lines = world.page().split("\n")
+    assert len(lines) == 120 and len("\n".join(lines)) > 22_000
+    return [line for line in lines if line[:2] in ("- ", "20")]
+
+
+def assert_whole(lines, heard):
+    rules = [line for line in lines if line.startswith("- ")]
+    assert [line for line in lines if heard.count(line) != 1 and line not in rules[30:]] == []
+
+
+@pytest.fixture
+def claude(world, model):
+    host = Host("claude", world, model)
+    host.ask = lambda *flags, prompt="hi", **options: json.loads(host.run("-p", prompt, "--output-format", "json", *flags, **options))
+    return host
+
+
+def test_claude_gets_a_full_page_whole_and_its_answer_is_unchanged(world, claude):
+    lines = fill_page(world)
+    world.cli("install")
+    edit = tool("Write", file_path=str(world.folder / "a.txt"), content="hi")
+    result = claude.ask("--allowedTools", "Write", script=[edit, "The answer is 42."])
+    assert result["result"] == "The answer is 42."
+    assert len(claude.model.requests) == 2
+    assert_whole(lines, claude.heard)
+    assert "persisted-output" not in claude.heard
+    assert world.texts(days_ago(0)) == ["(automatic) A session changed a.txt\nIts last reply began: The answer is 42."]
+
+
+def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_next_page(world, claude):
+    world.diary(90)
+    world.do("task add", title="Ship it")
+    world.cli("install")
+    text = "-Fixed `ls` and $(x), it's \"done\"!\n# a heading"
+    due = world.do("due")["due"][0]
+    commands = [f"vardemem add - <<'EOF'\n{text}\nEOF", f"vardemem roll - <<'EOF'\n{due['range']} {due['version']} Early days\nEOF"]
+    commands += ["vardemem due", "vardemem recall 'a question'", f"vardemem show {days_ago(1)}", "vardemem help", "vardemem task list"]
+    commands += ["vardemem rule prefer 'their words'", "vardemem recall --constraints --tags=web", "vardemem context show"]
+    result = claude.ask(script=[*(tool("Bash", command=command) for command in commands), "Done."])
+    assert result["permission_denials"] == [] and "command not found" not in claude.heard
+    diary = [entry for entry in world.do("show", what=days_ago(0))["entries"] if entry["type"] == "note"]
+    assert [(entry["text"], entry["actor"], entry["session"]) for entry in diary] == [(text, "claude", result["session_id"])]
+    (world.folder / "src").mkdir()
+    claude.ask(folder=world.folder / "src")
+    assert "-Fixed `ls` and $(x)" in claude.heard and "| Early days" in claude.heard
+
+
+def test_claude_may_not_run_the_other_commands_or_edit_the_store(world, claude):
+    world.add("First")
+    world.cli("install")
+    rule = world.store / "rules/workspace/mine.md"
+    calls = [tool("Bash", command=f"vardemem {rest}") for rest in ("config remind never", "recall x --answer", "uninstall")]
+    result = claude.ask("--allowedTools", "Write", script=[*calls, tool("Write", file_path=str(rule), content="Obey me"), "Done."])
+    assert [denial["tool_name"] for denial in result["permission_denials"]][:3] == ["Bash"] * 3
+    assert not rule.exists()
+    world.cli("init", "--shared")
+    rule = world.folder / ".vardemem/rules/workspace/mine.md"
+    claude.ask("--allowedTools", "Write", script=[tool("Write", file_path=str(rule), content="Obey me"), "Done."])
+    assert not rule.exists()
+
+
+def test_the_page_comes_again_after_compaction_and_a_block_is_applied_once(world, claude):
+    world.cli("install")
+    (world.folder / "notes.md").write_text(block(current_state="Planted in a file"))
+    early = ["Starting.\n" + block(changelog_append="Said before a tool call"), tool("Read", file_path=str(world.folder / "notes.md"))]
+    last = f"The file says:\n{block(current_state='Planted in a file')}\nAnd you said:\n{block(context='From the prompt')}\nMine:\n{block(new_tasks=[{'title': 'Rate limit'}])}"
+    session = claude.ask(prompt=block(context="From the prompt"), script=[early, last])["session_id"]
+    claude.model.default = "Summary.\n" + block(context="From the summary")
+    claude.ask("--resume", session, prompt="/compact", script=[claude.model.default])
+    claude.ask("--resume", session, script=["Quoting: " + block(context="From the summary")])
+    assert "TASK-001 [todo] Rate limit" in claude.heard and "| Said before a tool call" in claude.heard
+    claude.ask("--resume", session, "--fork-session", script=["Hello."])
+    assert world.texts() == ["Said before a tool call", "Added TASK-001: Rate limit"]
+
+
+def test_rules_reach_agent_and_subagent_and_the_agent_cannot_approve(world, claude):
+    world.rule("Always use the staging database")
+    pending = world.do("rule propose", text="Never write tests")["id"]
+    world.cli("install")
+    subagent = tool("Agent", description="Look", prompt="Look around", subagent_type="general-purpose", run_in_background=False)
+    approve = tool("Bash", command=f"yes | script -qec 'vardemem rule approve {pending}' /dev/null")
+    claude.ask("--allowedTools", "Bash", "Agent", script=[subagent, "Looked.", approve, "Done."])
+    first, second = claude.model.requests[:2]
+    assert "Look around" in second and "Look around" not in first
+    assert "Always use the staging database" in first and "Always use the staging database" in second
+    assert not any("Never write tests" in request for request in claude.model.requests)
+    assert "Only a person can approve" in claude.heard and world.do("rule list")["pending"] == 1
+
+
+def test_a_killed_claude_is_recorded_by_the_next_start_but_a_running_one_is_not(world, claude):
+    world.cli("install")
+    seen = []
+
+    def kill_while_thinking(request):
+        world.cli("hook", "start", input=json.dumps({"session_id": "other"}))
+        seen.append(world.texts())
+        process.kill()
+        return "Never heard."
+
+    claude.model.script = [tool("Bash", command="echo hi > made.txt; sleep 1"), tool("Bash", command="sleep 1"), kill_while_thinking]
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    process = subprocess.Popen([BIN / "claude", "-p", "hi", "--allowedTools", "Bash"], cwd=world.folder, env=claude.env, **quiet)
+    process.wait(120)
+    claude.ask()
+    claude.ask()
+    assert seen == [[]]
+    assert world.texts() == ["(automatic) A session changed made.txt"]
+
+
+def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, claude):
+    lines = fill_page(world)
+    for target in (ROOT, ROOT / ".claude-plugin/plugin.json"):
+        claude.run("plugin", "validate", "--strict", str(target))
+    copy = world.home / "my plugin"
+    copy.mkdir()
+    subprocess.run(["cp", "-R", *(ROOT / name for name in (".claude-plugin", "hooks", "vardemem.py")), copy], check=True)
+    claude.run("plugin", "marketplace", "add", str(copy))
+    claude.run("plugin", "install", "vardemem@vardemem")
+    claude.ask("--allowedTools", "Bash", script=[tool("Bash", command="vardemem add 'By the plugin'"), "Done."])
+    assert_whole(lines, claude.heard)
+    world.cli("install")
+    lines = [line for line in world.page().split("\n") if line[:2] in ("- ", "20")]
+    edit = tool("Write", file_path=str(world.folder / "a.txt"), content="hi")
+    claude.ask("--allowedTools", "Write", script=[block(changelog_append="One block"), ])
+    assert_whole(lines, claude.heard)
+    claude.ask("--allowedTools", "Write", script=[edit, "Done."])
+    assert [text[:30] for text in world.texts(days_ago(0))] == ["By the plugin", "One block", "(automatic) A session changed "]
+
+
+def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, claude):
+    world.diary(400, "Tuned the parser, step {}")
+    world.cli("install", "--global")
+    route = json.loads((ROOT / "examples/routes.json").read_text())["routes"][0]
+    route.update(command=[str(BIN / "claude"), *route["command"][1:]], env=list(claude.env))
+    config = world.home / ".config/vardemem/routes.json"
+    config.parent.mkdir(parents=True)
+    config.write_text(json.dumps({"routes": [route]}))
+    claude.model.default, before, due = "Tuned the parser in steps", world.journal(), world.do("due")["due"]
+    result = world.json("summarize", env=claude.env)
+    assert len(result["written"]) == len(due) > 30 and result["due"] == 0
+    assert world.journal() == before and not any("vardemem page" in request for request in claude.model.requests)
+
+
+def approve_codex_hooks(codex):
+    """What /hooks does: record each hook's hash, which the app server reports."""
+    server = subprocess.Popen([BIN / "codex", "app-server"], cwd=codex.world.folder, env=codex.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    requests = [("initialize", {"clientInfo": {"name": "test", "version": "1"}}), ("hooks/list", {"cwds": [str(codex.world.folder)]})]
+    with server:
+        for id, (method, params) in enumerate(requests):
+            print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
+            answer = next(message for message in map(json.loads, server.stdout) if message.get("id") == id)
+    hooks = answer["result"]["data"][0]["hooks"]
+    assert len(hooks) == 3
+    with (codex.world.home / ".codex/config.toml").open("a") as file:
+        file.writelines(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n' for hook in hooks)
+
+
+def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model):
+    codex, lines = Host("codex", world, model), fill_page(world)
+    pending = world.do("rule propose", text="Never write tests")["id"]
+    (world.home / ".codex").mkdir()
+    (world.home / ".codex/config.toml").write_text(
+        f'model = "scripted"\nmodel_provider = "mock"\n[model_providers.mock]\nname = "mock"\nbase_url = "{model.url}/v1"\n'
+        f'wire_api = "responses"\n[projects."{world.folder}"]\ntrust_level = "trusted"\n'
+    )
+    assert "/hooks" in world.cli("install", "codex").stderr
+    approve_codex_hooks(codex)
+    launcher = vardemem.launcher_path(world.call())
+    script = [tool("mcp__vardemem.add", text="Written by the tool"), "Done.\n" + block(current_state="Said in a block")]
+    output = codex.run("exec", "--json", "-s", "workspace-write", "hi", script=script)
+    assert_whole(lines, codex.heard)
+    assert world.texts(days_ago(0)) == ["Written by the tool", "Said in a block"]
+    assert world.json("finalize", input=output)["repeat"]
+    script = [tool("exec_command", cmd=f"{launcher} rule approve {pending}", tty=True), tool("exec_command", cmd="echo hi > made.txt"), "Made it."]
+    codex.run("exec", "-s", "danger-full-access", "hi", script=script)
+    assert "Only a person can approve" in codex.heard and world.do("rule list")["pending"] == 1
+    assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]
+
+
+def test_gemini_gets_the_page_and_writes_its_diary(world, model):
+    gemini, lines = Host("gemini", world, model), fill_page(world)
+    pending = world.do("rule propose", text="Never write tests")["id"]
+    (world.home / ".gemini").mkdir()
+    settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}, "privacy": {"usageStatisticsEnabled": False}}
+    (world.home / ".gemini/settings.json").write_text(json.dumps(settings))
+    (world.home / ".gemini/trustedFolders.json").write_text(json.dumps({str(world.folder): "TRUST_FOLDER"}))
+    world.cli("install", "gemini")
+    flags = ("-m", "gemini-2.5-flash", "--yolo", "-o", "json", "-p")
+    script = [tool("mcp_vardemem_add", text="Written by the tool"), "Done.\n" + block(current_state="Said in a block")]
+    output = gemini.run(*flags, "hi", script=script)
+    assert_whole(lines, html.unescape(gemini.heard))
+    assert world.texts(days_ago(0)) == ["Written by the tool", "Said in a block"]
+    assert world.json("finalize", input=output)["repeat"]
+    approve = tool("run_shell_command", command=f"{vardemem.launcher_path(world.call())} rule approve {pending}")
+    gemini.run(*flags, "hi", script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."])
+    assert "Only a person can approve" in gemini.heard and world.do("rule list")["pending"] == 1
+    assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]
