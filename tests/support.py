@@ -104,15 +104,19 @@ class World:
     def journal(self):
         return {path: path.read_bytes() for path in self.store.glob("journal/*/*.md")}
 
-    def start(self, *arguments, env=None, **options):
+    def start(self, *arguments, env=None, program=PROGRAM, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        return subprocess.Popen([*PROGRAM, *map(str, arguments)], cwd=self.folder, env={**self.env, **(env or {})}, **pipes)
+        return subprocess.Popen([*program, *map(str, arguments)], cwd=self.folder, env={**self.env, **(env or {})}, **pipes)
 
     def cli(self, *arguments, input="", status=0, **options):
         process = self.start(*arguments, **options)
         out, err = (data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode()))
         assert process.returncode == status and "Traceback" not in err, (process.returncode, out, err)
         return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def without_privileges(self):
+        """The program, run so that file permissions bind it even if the tests run as root."""
+        return ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0) + PROGRAM
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)

@@ -1,0 +1,248 @@
+"""Which store a command uses, shared stores, settings, and the index as something that can be thrown away."""
+
+import json
+import os
+import shutil
+import sqlite3
+import stat
+
+import pytest
+from support import ROOT, World, days_ago
+
+import vardemem
+
+
+def test_a_private_store_is_outside_the_project_and_only_its_owner_can_enter(world):
+    world.add("x")
+    assert world.git("status", "--porcelain", "--ignored") == ""
+    assert world.store.parent == world.home / ".local/share/vardemem"
+    assert stat.S_IMODE(world.store.stat().st_mode) == 0o700
+
+
+def test_reading_makes_nothing(world):
+    before = sorted(world.home.parent.rglob("*"))
+    needs = {"show": {"what": days_ago(0)}, "recall": {"query": "x"}}
+    for name, one in vardemem.OPERATIONS.items():
+        if one.access == vardemem.READS and name != "task show" or name in ("doctor", "config", "selftest"):
+            world.do(name, **needs.get(name, {}))
+    assert sorted(world.home.parent.rglob("*")) == before
+
+
+def test_subfolders_worktrees_links_and_renames_share_a_store_and_namesakes_do_not(world, tmp_path):
+    world.add("Ours")
+    world.git("worktree", "add", "-q", tmp_path / "tree")
+    (tmp_path / "link").symlink_to(world.folder)
+    for place in (world.folder / "src/deep", tmp_path / "tree", tmp_path / "link"):
+        assert world.at(place).texts() == ["Ours"]
+    assert world.at(tmp_path / "b/app").make_repository().texts() == []
+    world.folder.rename(tmp_path / "renamed")
+    assert world.at(tmp_path / "renamed").texts() == ["Ours"]
+    stranger = world.at(world.folder).make_repository()
+    stranger.add("Theirs")
+    assert stranger.texts() == ["Theirs"] and world.at(tmp_path / "renamed").texts() == ["Ours"]
+
+
+def test_a_fresh_clone_at_the_same_path_finds_the_store_again(world, tmp_path):
+    world.add("Ours")
+    world.git("clone", "-q", "--bare", ".", tmp_path / "origin")
+    shutil.rmtree(world.folder)
+    world.at(tmp_path).git("clone", "-q", "origin", "app")
+    assert world.texts() == ["Ours"]
+
+
+def test_outside_git_there_is_one_personal_store_until_init(world, tmp_path):
+    one, other = world.at(tmp_path / "one"), world.at(tmp_path / "other")
+    one.add("Personal")
+    assert other.texts() == ["Personal"] and one.cli("hook", "start", input="{}").stdout == ""
+    other.do("init")
+    other.add("Its own")
+    assert world.at(tmp_path / "other/sub").texts() == ["Its own"] and one.texts() == ["Personal"]
+
+
+def test_a_named_store_must_exist(world):
+    assert "holds no store" in world.cli("hello", "--dir", "typo", status=1).stderr
+    assert "holds no store" in world.cli("add", "x", env={"VARDEMEM_DIR": "typo"}, status=1).stderr
+    assert world.json("init", "--dir", "~/m")["path"] == str(world.home / "m")
+    world.cli("--dir", "~/m", "add", "There")
+    assert "There" in world.cli("read", env={"VARDEMEM_DIR": "~/m"}).stdout and world.texts() == []
+
+
+def test_a_store_of_a_newer_format_is_refused_by_name_and_not_written_to(world):
+    world.add("x")
+    store = world.store
+    (store / "config.json").write_text('{"format": 2}')
+    before = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    for arguments in (["hello"], ["add", "y"], ["init"], ["config", "remind", "never"], ["finalize", "{}"]):
+        assert "format 2" in world.cli(*arguments, status=1).stderr
+    assert "format 2" in world.cli("hook", "start", input="{}").stdout
+    assert {path: path.read_bytes() for path in store.rglob("*") if path.is_file()} == before
+
+
+def test_settings_are_checked_and_read_as_people_save_them(world):
+    assert world.json("config", "Page-Lines", "200") == {"settings": {"page_lines": 200}}
+    assert "60 to 1000" in world.cli("config", "page_lines", "5", status=1).stderr
+    path = world.store / "config.json"
+    path.write_bytes(b'\xef\xbb\xbf\r\n{"format": 1,\r\n"Page_Lines": "90", "remind": "NEVER"}\r\n')
+    assert world.do("config")["settings"].items() >= {"page_lines": 90, "remind": "never"}.items()
+    path.write_text('{"format": 1,}')
+    assert f"{path} is not valid JSON" in world.cli("hello", status=1).stderr
+
+
+@pytest.fixture
+def clones(world, tmp_path):
+    world.do("init", shared=True)
+    world.add("Before the clone")
+    world.commit()
+    world.git("clone", "-q", ".", tmp_path / "theirs")
+    return world, World(tmp_path / "home2", tmp_path / "theirs", "Sam")
+
+
+def merge(one, other):
+    one.commit()
+    other.commit()
+    one.git("pull", "-q", "--no-rebase", "--no-edit", other.folder, "main")
+    other.git("pull", "-q", "--no-rebase", one.folder, "main")
+
+
+def test_a_shared_store_is_not_loaded_until_it_is_trusted(clones):
+    ours, theirs = clones
+    assert "Before the clone" not in theirs.page() and "not loaded" in theirs.page()
+    theirs.do("init")
+    assert theirs.texts() == ["Before the clone"] and theirs.git("status", "--porcelain") == ""
+    assert "local" not in ours.git("ls-files")
+
+
+def test_two_clones_write_on_one_day_and_merge_cleanly(clones):
+    clones[1].do("init")
+    for clone in clones:
+        clone.diary(100)  # the same entries arrive twice
+        clone.add(f"By {clone.name}\n1\n2\n3\n4\n5")
+        clone.do("roll", text=f"Summed by {clone.name}", **clone.do("due")["due"][0])
+    merge(*clones)
+    assert len(clones[0].texts()) == 103 and clones[0].texts() == clones[1].texts()
+    assert clones[0].do("read") == clones[1].do("read") and clones[0].do("doctor")["ok"]
+
+
+def test_two_branches_of_one_clone_merge_cleanly(clones):
+    world = clones[0]
+    for branch in ("one", "two"):
+        world.git("checkout", "-qb", branch, "main")
+        world.add(f"On {branch}")
+        world.commit()
+    assert "On one" not in world.texts()
+    world.git("merge", "-q", "--no-edit", "one")
+    assert world.texts() == ["Before the clone", "On one", "On two"]
+
+
+def test_two_clones_that_made_the_same_task_number_keep_both_for_good(clones):
+    ours, theirs = clones
+    theirs.do("init")
+    for clone in clones:
+        assert clone.do("task add", title=f"{clone.name}'s")["id"] == "TASK-001"
+    theirs.do("task start", id="TASK-001", reasoning="Sam's reason")
+    merge(ours, theirs)
+    for clone in clones:
+        listed = clone.do("task list")
+        assert [(task["id"], task["title"]) for task in listed["tasks"]] == [("TASK-002", "Sam's"), ("TASK-001", "Jo's")]
+        assert "now TASK-002" in listed["notices"][0]
+        assert clone.do("task add", title=f"Later, {clone.name}")["id"] == "TASK-003"
+    merge(ours, theirs)
+    assert [row["reason"] for row in ours.do("task show", id="TASK-002")["history"]][:2] == ["", "Sam's reason"]
+    assert {task["id"] for task in ours.do("task list")["tasks"]} == {"TASK-001", "TASK-002", "TASK-003", "TASK-004"}
+
+
+def test_going_shared_neither_publishes_nor_strands_the_private_diary(world):
+    world.add("Private thoughts")
+    advice = world.cli("init", "--shared").stderr
+    assert world.texts() == []
+    assert world.shell(advice.partition("shared store: ")[2]).returncode == 0
+    assert world.texts() == ["Private thoughts"]
+
+
+def answers(world):
+    return [world.do("read"), world.do("recall", query="work 7"), world.do("task list"), world.page()]
+
+
+@pytest.fixture
+def used(world):
+    world.diary(100)
+    world.do("task add", title="A task")
+    world.do("roll", text="A summary", **world.do("due")["due"][0])
+    return world
+
+
+@pytest.mark.parametrize("harm", ["deleted", "garbage", "half garbage", "cut", "other version", "folder"])
+def test_a_harmed_index_changes_no_answer(used, harm):
+    before, path = answers(used), used.store / "local/index.sqlite"
+    content = path.read_bytes()
+    shutil.rmtree(path.parent) if harm == "deleted" else path.unlink()
+    harmed = {"garbage": b"x" * 9000, "half garbage": content[:16384].ljust(len(content), b"x"), "cut": content[:20000]}
+    harmed["other version"] = content[:60] + b"\0\0\0\x63" + content[64:]
+    if harm in harmed:
+        path.write_bytes(harmed[harm])
+    elif harm == "folder":
+        path.mkdir()
+    assert answers(used) == before
+
+
+def test_a_locked_index_changes_no_answer(used):
+    before = used.do("read")
+    holder = sqlite3.connect(used.store / "local/index.sqlite", isolation_level=None)
+    holder.execute("BEGIN EXCLUSIVE")
+    assert used.do("read") == before
+    holder.close()
+
+
+def test_a_read_only_store_is_read_and_a_write_is_refused(used):
+    used.page()
+    used.add("Not yet indexed")
+    subprocess_options = {"program": used.without_privileges()}
+    for path in [used.store, *used.store.rglob("*")]:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    try:
+        for arguments in (["hello"], ["recall", "indexed"], ["hook", "start"]):
+            assert "Not yet indexed" in used.cli(*arguments, **subprocess_options).stdout
+        assert "Permission denied" in used.cli("add", "x", status=1, **subprocess_options).stderr
+    finally:
+        used.shell(f"chmod -R u+w '{used.store}'")
+
+
+def test_deleting_the_spine_loses_only_summaries(used):
+    texts, due = used.texts(), used.do("due")["due"]
+    shutil.rmtree(used.store / "spine")
+    assert used.texts() == texts and len(used.do("due")["due"]) == len(due) + 1
+
+
+def test_editors_and_git_may_change_line_endings_and_trailing_spaces(used):
+    used.add("Ends in spaces  \n\nand goes on", date=used.do("read")["lines"][-3]["first"])
+    before = answers(used)
+    for path in used.store.rglob("*.md"):
+        path.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(line.rstrip() for line in path.read_bytes().split(b"\n")))
+    assert answers(used) == before
+
+
+def test_an_edit_that_keeps_size_and_time_is_seen(used):
+    used.found("work")
+    path = min(used.journal())
+    facts = path.stat()
+    path.write_text(path.read_text().replace("work", "walk"))
+    os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    assert used.found("walk") == ["Day 100 of the walk"] and used.do("recall", query="work")["more"] == 89
+
+
+def test_a_store_of_format_1_opens_whole(world):
+    """The fixture is frozen: it stands for what users have stored. Never regenerate it."""
+    fixture = ROOT / "tests/format-1"
+    shutil.copytree(fixture / "store", world.home / "store")
+    expected = json.loads((fixture / "expected.json").read_text("utf-8"))
+
+    def run(*arguments):
+        return world.cli(*arguments, "--json", "--dir", "~/store", "--user", "jo").stdout
+
+    records = [json.loads(line) for line in run("export").split("\n") if line]
+    assert {record["type"] for record in records} >= set(vardemem.ENTRY_TYPES[:16])
+    assert [record for record in records if record["type"] != "rule"] == expected["export"]
+    assert json.loads(run("task", "list", "--all"))["tasks"] == expected["tasks"]
+    assert [line["text"] for line in json.loads(run("read", "--budget", "12"))["lines"] if "author" in line] == expected["summaries"]
+    assert json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"] == expected["rules"]
+    assert json.loads(run("doctor"))["ok"]
