@@ -512,7 +512,7 @@ def parse_opener(day: str, line: str) -> Entry | None:
     try:
         id, clock, kind, *rest = line[len(OPENER) : -4].split(" ", 3)
         fields = json.loads(rest[0]) if rest else {}
-        entry = Entry(kind, "", fields, day, clock, id)
+        entry = Entry(kind, "", json.loads(to_json(fields)) if "\\ud" in line.lower() else fields, day, clock, id)
         sound = line.endswith(" -->") and kind in ENTRY_TYPES and not misfit_field(fields) and clock[-6] in "+-"
         return entry if sound and entry.instant is not None else None
     except (ValueError, AttributeError, IndexError, RecursionError):
@@ -2873,14 +2873,16 @@ class Query:
         runs = [run for token in tokens for run in [words_of(token)] if any(is_unspaced(word[0]) for word in run)]
         pairs = [f"{one} {other}" for run in runs for one, other in zip(run, run[1:])]
         paired = {word for pair in pairs for word in pair.split() if is_unspaced(word[0])}
-        self.words = list(dict.fromkeys(word for word in words if word not in STOP_WORDS and word not in paired))
+        self.days = named_days(self.text)
+        meant = (word for word in words if word not in STOP_WORDS and word not in paired)
+        self.words = list(dict.fromkeys(word for word in meant if word.rstrip("stndrh").zfill(2) != self.days[8:]))
         self.words = self.words if self.words or pairs else words
         forms = {form: group.split() for group in IRREGULAR.split(",") for form in group.split()}
         terms = [" OR ".join(map(phrase, forms.get(word, [word]))) for word in self.words]
         self.terms = [f"({term})" for term in dict.fromkeys([*map(phrase, self.exact + pairs), *terms])][:TERM_LIMIT]
         self.needles = [*self.exact, *(pair.replace(" ", "") for pair in pairs), *map(stem, self.words)]
         starts = word_starts(self.text)
-        self.starts, self.pairs, self.days = set(starts), set(zip(starts, starts[1:])), named_days(self.text)
+        self.starts, self.pairs = set(starts), set(zip(starts, starts[1:]))
 
     def names(self, day: int) -> bool:
         """People write of a day on that day or in the three after it."""
@@ -2890,7 +2892,7 @@ class Query:
         """What can be told only from the text: phrases, exact spelling, and whether the entry is about the subject."""
         starts, lower = word_starts(passage[: PASSAGE * 2]), passage.lower()
         bonus = 1 + PAIR_BONUS * min(len(self.pairs.intersection(zip(starts, starts[1:]))), 3)
-        bonus *= SUBJECT_BONUS if self.starts.intersection(word_starts(text[:40])[:1]) else 1
+        bonus *= SUBJECT_BONUS if passage == text and self.starts.intersection(starts[:1]) else 1
         bonus *= ASKING_COST if text.endswith("?") else 1
         for token in {*self.exact, self.text}:
             bonus *= EXACT_BONUS if stands_alone(token, lower) else 1
@@ -3038,7 +3040,7 @@ class Filters:
         self.rows = rows_of_days(first, min(last, 2**21 - 2))
         conditions = []
         self.values: list[str] = []
-        for kind, names in (("tag", given.get("tags")), ("entity", given.get("entity"))):
+        for kind, names in (("tag", given.get("tags")), ("entity", given.get("entities"))):
             if names:
                 conditions.append(
                     f"n IN (SELECT n FROM marks WHERE kind = '{kind}' AND value IN ({', '.join('?' * len(names))}))"
@@ -3073,6 +3075,7 @@ def exact_matches(
 ) -> tuple[list[tuple[int, str]], int, bool]:
     """The same for a regular expression, newest first. A pattern that backtracks without end is stopped."""
     import signal
+    import warnings
 
     def give_up(*frame: object) -> NoReturn:
         raise Refusal(
@@ -3080,7 +3083,9 @@ def exact_matches(
         )
 
     try:
-        search = re.compile(re.escape(pattern) if literal else pattern, re.MULTILINE).search
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they are addressed to programmers
+            search = re.compile(re.escape(pattern) if literal else pattern, re.MULTILINE).search
     except (re.error, RecursionError, OverflowError) as error:
         call.notices.append(f"That is not a regular expression ({error}), so it was searched for as it stands.")
         return exact_matches(call, pattern, True, filters, pool)
@@ -3651,7 +3656,7 @@ def objects_named(call: Call, query: str, entities: Sequence[str]) -> list[str]:
     show_recall,
     Param("query?", "a question in plain words; with none, the newest entries", "text"),
     Param("--tags", "only entries with any of these tags; also picks the rules", "list"),
-    Param("--entities --entity", "only entries about any of these", "list"),
+    Param("--entity --entities", "only entries about any of these", "list"),
     Param("--type", "only these types", "list"),
     Param("--actor", "only this actor's entries"),
     Param("--since", "the first day, YYYY-MM-DD"),
@@ -3672,7 +3677,7 @@ def recall(call: Call, query: str = "", limit: int = 10, **given: Any) -> Data:
     for param in OPERATIONS["recall"].params[1:7]:
         for flag in (flag[2:] for flag in param.flags if nested.get(flag[2:]) is not None):
             given.setdefault(param.name, param.convert(nested[flag]))
-    objects = objects_named(call, query, given.get("entity", ()))
+    objects = objects_named(call, query, given.get("entities", ()))
     wanted = given.get("constraints") or "constraints" in given.get("include", ())
     rules, other_tags = current_rules(call, given.get("tags", ()), objects) if wanted or objects else ([], {})
     rules = [rule for rule in rules if wanted or rule["scope"] in objects]
@@ -3714,7 +3719,7 @@ def plain_choice(value: object, options: tuple[str, ...]) -> str:
 def plain_text(value: object) -> str:
     if type(value) not in (str, int, float):
         raise Refusal(f"{clip(to_json(value), 60)} must be a string")
-    return str(value).strip()
+    return well_formed(str(value)).strip()
 
 
 def plain_number(value: object) -> float:
@@ -3908,7 +3913,7 @@ class Board:
         who = present(
             actor=changes.get("actor"), reason=changes.get("reasoning"), tags=changes.get("tags", task.get("tags"))
         )
-        changes = {name: value for name, value in changes.items() if task.get(name, value and None) != value}
+        changes = {name: value for name, value in changes.items() if task.get(name, [] if value == [] else "") != value}
         if not changes:
             return None
         patch_task(task, changes)
@@ -4340,19 +4345,20 @@ def correct(call: Call, entry: Entry, id: str, typed: bool) -> None:
 
 
 def standing_duplicate(call: Call, entry: Entry) -> Entry | None:
-    """The fact that already says this, of the same tags and entities. A close match is only pointed out."""
+    """The fact that already says this, of the same tags and entities."""
+    words = plain_words(mask(entry.text, []))
+    labels = {mark for mark in entry_marks(entry) if mark[0] in ("tag", "entity")}
+    others = call.index.entries(f"{marked('says')} AND {STANDS}", checksum(words))
+    return next((one for one in others if plain_words(one.text) == words and labels <= set(entry_marks(one))), None)
+
+
+def point_out_resemblance(call: Call, entry: Entry) -> None:
     text = mask(entry.text, [])
-    for other in call.index.entries(f"{marked('says')} AND {STANDS}", checksum(plain_words(text))):
-        new_labels = {mark for mark in entry_marks(entry) if mark[0] in ("tag", "entity")} - set(entry_marks(other))
-        if plain_words(other.text) == plain_words(text) and not new_labels:
-            return other
     rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)["facts"]
     if near := closest(text, rivals, "text"):
-        call.notices.append(
-            f"It resembles {near['id']}: {headline(near['text'], 100)}\n"
-            f"If it replaces that: {call.command} add --supersedes {near['id']} {shell_word(clip(one_line(text), 10**4))}"
-        )
-    return None
+        again = shell_word(text) if text.isprintable() and len(text) < 500 and text[0] != "-" else "'the same text'"
+        call.notices.append(f"It resembles {near['id']}: {headline(near['text'], 100)}")
+        call.notices.append(f"If it replaces that: {call.command} add --supersedes {near['id']} {again}")
 
 
 def show_added(call: Call, data: Data) -> str:
@@ -4369,7 +4375,7 @@ def show_added(call: Call, data: Data) -> str:
     Param("--date", "an earlier day, YYYY-MM-DD"),
     Param("--type", "note, fact, skill, decision, correction or episode; constraint or preference proposes a rule"),
     TAGS,
-    Param("--entities --entity", "what it is about, comma-separated", "list"),
+    Param("--entity --entities", "what it is about, comma-separated", "list"),
     Param("--importance", "1 to 5", "int"),
     Param("--confidence", "1 to 5", "int"),
     Param("--reason", "why it is worth keeping"),
@@ -4379,7 +4385,7 @@ def show_added(call: Call, data: Data) -> str:
 def add(call: Call, text: str, date: str | None = None, type: str = "", supersedes: str = "", **given: Any) -> Data:
     """Record an entry in the journal."""
     kind = choose(type or "note", (*DIARY_TYPES, "episode", *RULE_TYPES), "type")
-    given.update(entities=given.pop("entity", None), links=[parse_link(call, link) for link in given.pop("link", ())])
+    given["links"] = [parse_link(call, link) for link in given.pop("link", ())]
     fields = {name: value for name, value in given.items() if value or value == 0}
     entry = Entry(kind, text, fields, "" if date is None else parse_day(date, call.today))
     check_entry(entry)
@@ -4391,8 +4397,13 @@ def add(call: Call, text: str, date: str | None = None, type: str = "", supersed
     if supersedes:
         correct(call, entry, supersedes, bool(type))
     with call.locked():
-        if entry.type in ("fact", "skill") and not supersedes and (same := standing_duplicate(call, entry)):
+        same = standing_duplicate(call, entry) if entry.type in ("fact", "skill") or supersedes else None
+        if same and not supersedes:
             return {"id": same.id, "date": same.day, "type": same.type, "duplicate": same.type}
+        if same:  # it was stored before it was known to be a correction
+            entry.fields["links"] = list(dict.fromkeys([*entry.fields["links"], "supersedes:" + same.id]))
+        elif entry.type in ("fact", "skill") and not supersedes:
+            point_out_resemblance(call, entry)
         write(call, [entry])
     suggest_closing(call, text)
     return {"id": entry.id, "date": entry.day, "type": entry.type}
@@ -5250,8 +5261,8 @@ class ReplyReader:
         numbers = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), self.number)
         self.decoder = json.JSONDecoder(object_pairs_hook=self.pairs, **numbers)  # type: ignore[arg-type]
 
-    def count_piece(self) -> None:
-        self.pieces += 1
+    def count_piece(self, count: int = 1) -> None:
+        self.pieces += count
         if self.pieces > PIECE_LIMIT:
             raise Refusal(f"The reply's JSON has more than {PIECE_LIMIT:,} parts. Send a smaller update.")
 
@@ -5277,7 +5288,10 @@ class ReplyReader:
         end = len(self.text)
         try:
             try:
-                return self.decoder.raw_decode(self.text, start)
+                value, end = self.decoder.raw_decode(self.text, start)
+                if self.text.count(",", start, end) > ENTRY_LIMIT:
+                    self.count_piece(PIECE_LIMIT)
+                return value, end
             except json.JSONDecodeError:
                 self.attempts += len(self.text) // 200_000  # each such error counts the lines before it
                 mended, end = self.mend(start, margin)
@@ -5458,29 +5472,30 @@ def assistant_words(row: Data) -> tuple[str, str] | None:
     return ("other", "") if kind in others or kind.startswith(("thread.", "turn.", "item.")) else None
 
 
+def host_rows(line: str) -> list[tuple[str, str]]:
+    try:
+        rows = as_list(json.loads(line, parse_int=str))
+    except (ValueError, RecursionError):
+        return []
+    return list(filter(None, (assistant_words(row) for row in rows[:PIECE_LIMIT] if isinstance(row, dict))))
+
+
 def unwrap_host_output(text: str) -> str:
     """What the assistant said, if the text is what claude, codex or gemini print as JSON. Otherwise the text."""
     opening = re.match(r"(?:[^\n{\[`~]{0,300}\n){0,8} *(?=[{\[])", text)  # a host may print a notice first
     body = text[opening.end() :] if opening and re.search(r'"(?:type|response)" *:', text[:20_000]) else ""
-    said: dict[str, str] = {}
-    for lines in ([body], body.split("\n", PIECE_LIMIT)):
-        for line in filter(str.strip, lines):
-            try:
-                rows = [
-                    assistant_words(row) if isinstance(row, dict) else None
-                    for row in as_list(json.loads(line, parse_int=str))
-                ]
-            except (ValueError, RecursionError):
-                rows = []
-                if said and "vem_update" in line and ('"assistant"' in line[:200] or '"agent_message"' in line[:200]):
-                    raise Refusal("The host's output is cut off in the middle of a reply. Run it again.") from None
-            for kind, words in filter(None, rows):
-                said[kind] = said.pop(kind, "") + words
-            if not said:
-                break
-        if said:
-            return said.get("said") or said.get("result", "")
-    return text
+    rows = host_rows(body)
+    if not rows and host_rows(body.partition("\n")[0]):
+        lines = [line for line in body.split("\n") if '"assistant"' in line or '"agent_message"' in line or '"result"' in line]
+        if len(lines) > PIECE_LIMIT // 2:
+            raise Refusal(f"The host's output has more than {PIECE_LIMIT // 2:,} replies. Send the last one alone.")
+        rows = [("other", "")]
+        for line in lines:
+            rows += (found := host_rows(line))
+            if not found and "vem_update" in line:
+                raise Refusal("The host's output is cut off in the middle of a reply. Run it again.")
+    said, results = (("".join(words for kind, words in rows if kind == wanted)) for wanted in ("said", "result"))
+    return said or results if rows else text
 
 
 def read_reply(text: str, tagged_only: bool = False) -> ReplyReader:

@@ -57,7 +57,7 @@ def test_filters_and_an_empty_query(world):
     world.add("Cache one", date=days_ago(9), tags="web", entities="Redis", type="fact", actor="sam")
     world.add("Cache two", date=days_ago(5), tags="web,db")
     world.add("Cache three", type="skill")
-    cases = [({"tags": "web"}, "two one"), ({"entity": "redis"}, "one"), ({"type": "fact,skill"}, "three one"), ({"actor": "Sam"}, "one")]
+    cases = [({"tags": "web"}, "two one"), ({"entities": "redis"}, "one"), ({"type": "fact,skill"}, "three one"), ({"actor": "Sam"}, "one")]
     cases += [({"since": days_ago(5)}, "three two"), ({"until": days_ago(5), "tags": "db"}, "two"), ({"filters": {"tags": ["db"]}}, "two")]
     for filters, expected in cases:
         for query in ({}, {"query": "cache"}, {"query": "^Cache", "regex": True}):
