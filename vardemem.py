@@ -41,6 +41,10 @@ class Misuse(Refusal):
     status = 2
 
 
+class Busy(Refusal):
+    """A request that is sound, and may well work later."""
+
+
 def explain(error: Exception) -> str:
     """Any expected failure as a cause and a remedy."""
     if isinstance(error, OSError):
@@ -714,7 +718,7 @@ class Lock:
                 except BlockingIOError:
                     if time.monotonic() > deadline:
                         os.close(self.handle)
-                        raise Refusal(f"Another process holds {self.path}. Try again when it has finished.") from None
+                        raise Busy(f"Another process holds {self.path}. Try again when it has finished.") from None
                     time.sleep(0.001)
         self.depth += 1
 
@@ -1641,6 +1645,9 @@ class Index:
                     self.connect()
                 return action()
             except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+                if "no such module" in str(error):
+                    self.close()
+                    raise Refusal("This Python's SQLite has no FTS5, which search needs. Use another Python.") from None
                 if self.in_memory:
                     raise
                 self.close()
@@ -1685,8 +1692,6 @@ class Index:
     def catch_up_search(self) -> None:
         if not self.db.execute("SELECT 1 FROM unsearched UNION ALL SELECT 1 FROM tally WHERE NOT passages").fetchone():
             return
-        if ("ENABLE_FTS5",) not in self.db.execute("PRAGMA compile_options").fetchall():
-            raise Refusal("This Python's SQLite has no FTS5, which search needs. Use another Python, or --regex.")
         self.db.execute("BEGIN IMMEDIATE")
         self.db.execute(SEARCH_TABLE)
         days, added = self.db.execute("SELECT day, start FROM unsearched").fetchall(), 0
@@ -4354,7 +4359,10 @@ def standing_duplicate(call: Call, entry: Entry) -> Entry | None:
 
 def point_out_resemblance(call: Call, entry: Entry) -> None:
     text = mask(entry.text, [])
-    rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)["facts"]
+    try:
+        rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)["facts"]
+    except Refusal:  # a Python that cannot search can still record
+        return
     if near := closest(text, rivals, "text"):
         again = shell_word(text) if text.isprintable() and len(text) < 500 and text[0] != "-" else "'the same text'"
         call.notices.append(f"It resembles {near['id']}: {headline(near['text'], 100)}")
@@ -6226,6 +6234,8 @@ class Session:
             if blocks and key not in self.state["refused"]:
                 with call.locked():
                     self.apply_new(message, blocks)
+        except Busy:
+            raise  # nothing is saved, so the next hook reads this reply again
         except Refusal as error:
             if key not in self.state["refused"]:
                 self.state["refused"].append(key)
@@ -7795,6 +7805,11 @@ def run_command(name: str, arguments: list[str]) -> int:
     given = parse_arguments(one, arguments)
     read_standard_input(one, given)
     call = new_call(os.getcwd(), given)
+    if one.access == LOCAL or "answer" in given:  # a helper or a temporary file must not outlive this process
+        import signal
+
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.default_int_handler)
     call.as_json = "json" in given
     call.ask = ask_terminal if os.isatty(0) and os.isatty(1) and not call.host else None
     call.progress = Progress() if os.isatty(2) else call.progress

@@ -1,0 +1,74 @@
+"""Arguments, encodings, exit statuses and pipes."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import PROGRAM
+
+import vardemem
+
+
+@pytest.mark.parametrize("arguments", [["nonsense"], ["task"], ["task", "ad", "x"], ["add"], ["add", "a", "b"], ["add", "x", "--what"], ["read", "--budget", "many"], ["--what"], ["recall", "x", "--tag", "y"]])
+def test_wrong_usage_is_one_line_and_status_2(world, arguments):
+    done = world.cli(*arguments, status=2)
+    assert done.stdout == "" and done.stderr.count("\n") == 1 and not world.store.exists()
+
+
+def test_every_command_has_help(world, capsys):
+    overview = world.cli("help").stdout
+    for name, one in vardemem.OPERATIONS.items():
+        with pytest.raises(SystemExit, match="0"):
+            vardemem.parse_arguments(one, ["--help"])
+        assert f"  {name} " in overview and "--json" in capsys.readouterr().out
+    assert "--evidence" in world.cli("help", "task", "done").stdout and vardemem.VERSION in world.cli("--version").stdout
+
+
+@pytest.mark.parametrize("env", [{"LC_ALL": "C"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "cp1252"}])
+def test_text_makes_the_round_trip_in_any_locale(world, env):
+    text = "Độ → 记忆 🎉"
+    world.cli("add", text, env=env)
+    world.cli("add", "-", input=f"\ufeff{text}\r\n", env=env)
+    assert world.texts() == [text, text] and text in world.cli("recall", "记忆", env=env).stdout
+
+
+def test_text_may_start_with_a_dash_and_a_query_need_not_be_quoted(world):
+    world.cli("add", "- a bullet")
+    world.cli("add", "--tags", "help", "--", "--force")
+    assert world.texts() == ["- a bullet", "--force"] and "a bullet" in world.cli("recall", "the", "bullet", "--limit", "1").stdout
+    assert "not UTF-8" in world.cli("add", "-", input=b"caf\xe9", status=1).stderr
+
+
+def test_a_closed_pipe_and_ctrl_c_end_cleanly(world):
+    world.diary(300, "{} " + "x" * 2000)
+    with world.start("export") as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    with world.start("add", "-") as process:
+        process.stdin.write(b"x" * 10**6)  # returns only once vardemem is reading
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130 and b"Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("arguments, unwanted", [(["add", "x"], {"sqlite3"}), (["hello"], set()), (["hook", "start"], {"argparse"})])
+def test_everyday_commands_import_nothing_heavy(world, arguments, unwanted):
+    world.add("Makes the store")
+    done = world.cli(*arguments, input="{}", program=[sys.executable, "-S", "-X", "importtime", *PROGRAM[1:]])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "json" in imported and not imported & {"subprocess", "typing", "pathlib", "tempfile", "shutil", "socket", "hashlib", *unwanted}
+
+
+def test_without_fts5_search_says_so_and_the_rest_works(world):
+    patch = "import sqlite3; real = sqlite3.connect\nclass Bare(sqlite3.Connection):\n def execute(self, query, *values):\n"
+    patch += "  return super().execute(query.replace('fts5', 'absent'), *values)\n"
+    program = [*PROGRAM[:2], patch + "sqlite3.connect = lambda *a, **k: real(*a, factory=Bare, **k)\n" + PROGRAM[2]]
+    world.cli("add", "A fact", "--type", "fact", program=program)
+    assert "A fact" in world.cli("hello", program=program).stdout
+    assert "FTS5" in world.cli("recall", "fact", program=program, status=1).stderr
+
+
+def test_the_script_runs_as_it_stands(world):
+    assert subprocess.run([vardemem.__file__, "--version"], capture_output=True, env=world.env).returncode == 0
