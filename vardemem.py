@@ -2733,7 +2733,7 @@ def ack_entry(ids: list[str]) -> Entry:
     Param("text", "the message", "text"),
     Param("--to", "the recipient (default: everyone)"),
     Param("--category", ", ".join(CATEGORIES)),
-    Param("--priority", "1 to 5, the most urgent", "int"),
+    Param("--priority", "from 1 to 5, which is the most urgent", "int"),
     Param("--subject", "a subject line"),
     Param("--reply-to", "the id of the message that this answers"),
 )
@@ -3670,7 +3670,7 @@ def objects_named(call: Call, query: str, entities: Sequence[str]) -> list[str]:
     Param("--regex", "the query is a regular expression", "flag"),
     Param("--constraints", "give the rules that apply, first", "flag"),
     Param("--filters", 'the filters as an object: {"tags": [...]}', "object"),
-    Param("--include", 'more sections: "constraints"', "list"),
+    Param("--include", 'more sections to give: "constraints"', "list"),
     Param("--answer", "have a helper model answer from the facts", "flag", local=True),
     ROUTE,
 )
@@ -4004,7 +4004,7 @@ BLOCKED_BY = Param("--blocked-by", "ids of the tasks that block it", "list")
 VALIDATION = Param("--validation", "steps that its evidence must mention", "list")
 EVIDENCE = Param("-e --evidence", "what shows that it is done", "items")
 TASK_PARAMS = (
-    Param("-p --priority", "low, medium, high or critical"),
+    Param("-p --priority", "low, medium (default), high or critical"),
     Param("-d --description", "what it is about", "text"),
     Param("--status", "backlog, todo, ready, in-progress, in-review, blocked or done"),
     Param("--assignee", "who is to do it"),
@@ -4384,8 +4384,8 @@ def show_added(call: Call, data: Data) -> str:
     Param("--type", "note, fact, skill, decision, correction or episode; constraint or preference proposes a rule"),
     TAGS,
     Param("--entity --entities", "what it is about, comma-separated", "list"),
-    Param("--importance", "1 to 5", "int"),
-    Param("--confidence", "1 to 5", "int"),
+    Param("--importance", "from 1 to 5; the highest lead their day's line", "int"),
+    Param("--confidence", "how sure you are of it, from 1 to 5", "int"),
     Param("--reason", "why it is worth keeping"),
     Param("--supersedes", "the id of the entry that this corrects"),
     Param("--link", f"RELATION:ID, with {', '.join(RELATIONS)}", "list"),
@@ -7046,15 +7046,15 @@ def offered(reviewer: bool = False) -> dict[str, Operation]:
     return {name: one for name, one in OPERATIONS.items() if one.access in (READS, WRITES) or name in deciding}
 
 
-def schema_of(params: Iterable[Param]) -> Data:
-    """A schema that forbids no other key, since clients send extras."""
+def schema_of(params: Iterable[Param], brief: bool = False) -> Data:
+    """A schema that forbids no other key, since clients send extras. A brief one leaves out help that adds little."""
     properties, required = {}, []
     for param in (param for param in params if not param.local):
         kind = JSON_TYPES.get(param.kind, "string")
         properties[param.name] = {
             "type": kind,
             **present(items=kind == "array" and {"type": "string"}),
-            "description": param.help,
+            **present(description=(not brief or len(param.help) > 30 or ".." in param.help) and param.help),
         }
         required += [param.name] * param.required
     return {"type": "object", "properties": properties, **present(required=required)}
@@ -7093,31 +7093,25 @@ class McpError(Exception):
     """Its arguments are a JSON-RPC error's code and message, and perhaps its data."""
 
 
-def mcp_tools() -> list[Data]:
-    """A tool for each operation, but one for each family such as `task add` and `task list`, with an `action`."""
+def mcp_tool(name: str, members: list[Operation]) -> Data:
+    """The tool for one operation, or for a family such as `task add` and `task list`, which takes an `action`."""
+    params = [param for one in reversed(members) for param in one.params] + members[0].identity * (name == "hello")
+    schema, description = schema_of(params, brief=True), members[0].help
+    if members[0].name != name:
+        actions = {one.name.split()[1]: one for one in members}
+        schema["properties"] = {"action": {"type": "string", "enum": list(actions)}, **schema["properties"]}
+        schema["required"] = ["action"]
+        needs = {key: ", ".join(param.name for param in one.params if param.required) for key, one in actions.items()}
+        description = " ".join(f"{action}({needs[action]}): {one.help}" for action, one in actions.items())
+    hints = {"readOnlyHint": all(one.access == READS for one in members)}
+    return {"name": name, "description": description, "inputSchema": schema, "annotations": hints}
+
+
+def mcp_families() -> dict[str, list[Operation]]:
     families: dict[str, list[Operation]] = {}
     for name, one in offered().items():
         families.setdefault(name.split()[0], []).append(one)
-    tools = []
-    for name, members in families.items():
-        reads = all(one.access == READS for one in members)
-        identity = members[0].identity[: 5 if name == "hello" else 0 if reads else 1]
-        schema, description = (
-            schema_of([param for one in reversed(members) for param in [*one.params, *identity]]),
-            members[0].help,
-        )
-        if members[0].name != name:
-            actions = {one.name.split()[1]: one for one in members}
-            schema = {**schema, "required": ["action"]}
-            schema["properties"] = {"action": {"type": "string", "enum": list(actions)}, **schema["properties"]}
-            needs = {
-                action: ", ".join(param.name for param in one.params if param.required)
-                for action, one in actions.items()
-            }
-            description = " ".join(f"{action}({needs[action]}): {one.help}" for action, one in actions.items())
-        hints = {"readOnlyHint": reads, **({} if reads else {"destructiveHint": False})}
-        tools.append({"name": name, "description": description, "inputSchema": schema, "annotations": hints})
-    return tools
+    return families
 
 
 class McpServer:
@@ -7130,7 +7124,7 @@ class McpServer:
 
     def call_tool(self, params: Data, meta: Data) -> Data:
         name, given, call = str(params.get("name")), params.get("arguments") or {}, self.new_call()
-        members = {key: one for key, one in offered().items() if key.split()[0] == name}
+        members = {one.name: one for one in mcp_families().get(name, ())}
         if not members:
             raise McpError(-32602, f"There is no tool {clip(name, 60)!r}.")
         action = given.get("action") if isinstance(given, dict) else None
@@ -7183,7 +7177,7 @@ class McpServer:
         if method == "server/discover":
             result = {"supportedVersions": MCP_VERSIONS, **offer, **cached}
         elif method == "tools/list":
-            result = {"tools": mcp_tools(), **cached}
+            result = {"tools": [mcp_tool(*family) for family in mcp_families().items()], **cached}
         elif method in ("tools/call", "ping"):
             result = self.call_tool(params, meta) if method == "tools/call" else {}
         else:
