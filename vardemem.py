@@ -1,5 +1,37 @@
 #!/usr/bin/env python3
-"""vardemem: memory for long-running AI agents."""
+"""vardemem: memory for long-running AI agents. README.md is the manual; this is the map.
+
+A store holds:
+
+  journal/YYYY/DATE.md   entries: the only history, append-only
+  spine/YYYY.md          summaries of runs of days, append-only
+  rules/SCOPE/NAME.md    rules that a person approved
+  preferences/           one user's unreviewed rules, never in a shared store
+  config.json            the format and the settings
+  local/                 the index and other things that can be thrown away
+
+Invariants:
+
+  - Data flows one way: input, operation, journal, index, view, surface.
+  - Whatever enters the journal is checked and masked by `prepare`, then locked, appended and synced by `append`.
+    Only `redact` changes what is there.
+  - The index is a copy of the files. Losing it changes no answer.
+  - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
+  - Whatever is shortened says how much is missing, and which command shows the rest.
+  - A command imports only what it uses, since start-up is most of its time.
+
+Sections, each of which uses only those before it:
+
+  Basics    Errors, Text, Words, Dates, Secrets
+  Storage   Entries, Files, Projects, Stores, Task state, Rule files, Spine lines, Passages, The index
+  Requests  Calls, Operations
+  Memory    The spine, Rule delivery, Rule proposals, Rule review, Messages
+  Finding   Ranking, Search, Helpers, Contracts, Delegating, Recall
+  Work      Task values, The board, Task commands, Decisions and context, The diary, Setting up, Redaction
+  Exchange  Importers, Import and export, Replies, Updates, The page, The pack
+  Agents    Hosts, Sessions, Hooks, Installing, The doctor, The self-test
+  Surfaces  Serving, MCP, The review page, HTTP, The command line
+"""
 
 from __future__ import annotations
 
@@ -2023,7 +2055,9 @@ def find_summaries(index: Index, versions: Sequence[str]) -> dict[str, tuple[str
 
 
 def build_spine(index: Index, budget: int) -> list[Data]:
-    columns = "SELECT group_concat(day), group_concat(digest), group_concat(weight) FROM days"  # a third of the cost of rows
+    columns = (
+        "SELECT group_concat(day), group_concat(digest), group_concat(weight) FROM days"  # a third of the cost of rows
+    )
     days, digests, weights = (json.loads(f"[{column or ''}]") for column in index.rows(columns)[0])
     slices = cover(days, budget)
     lines: list[Data] = []
@@ -2350,7 +2384,9 @@ def amend_rule(call: Call, rule: Data, changes: Data) -> Data:
 def candidate_of(entry: Entry) -> Data:
     """A proposal as a rule. An imported one may hold anything, so a setting of the wrong shape gets the default."""
     data = entry.data
-    rule: Data = {name: data[name] if type(data.get(name)) is type(usual) else usual for name, usual in DEFAULT_RULE.items()}
+    rule: Data = {
+        name: data[name] if type(data.get(name)) is type(usual) else usual for name, usual in DEFAULT_RULE.items()
+    }
     lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "evidence", "replaces")}
     confidence = data.get("confidence") if type(data.get("confidence")) in (int, float) else None
     origin = {"date": entry.day, "actor": entry.fields.get("actor", ""), "confidence": confidence}
@@ -2989,7 +3025,8 @@ class Ranking:
             for sums, parts in ((self.passages, scores), (self.own, self.by_term[-1]), (self.days, by_day)):
                 sums.update({key: sums[key] + score if key in sums else score for key, score in parts.items()})
         self.best = {
-            row >> PASSAGE_BITS: row for row in sorted(sorted(self.passages, reverse=True), key=self.passages.__getitem__)
+            row >> PASSAGE_BITS: row
+            for row in sorted(sorted(self.passages, reverse=True), key=self.passages.__getitem__)
         }
         self.favoured = set(filter(self.query.names, self.days)) if self.query.days else set()
 
@@ -3995,7 +4032,7 @@ FINISH_VERBS = frozenset(("add", "fix", "implement", "finish", "mak", "writ", "b
 
 
 # ======================================================================================================================
-# Task commands
+# Task commands: adding, changing, listing and showing
 # ======================================================================================================================
 
 TASK_ID = Param("id", "such as TASK-001")
@@ -4246,7 +4283,7 @@ def list_cycles(call: Call, limit: int = 10**9) -> Data:
 
 
 # ======================================================================================================================
-# Decisions, the context and the current state
+# Decisions and context: what was decided, what the project is, and where it stands
 # ======================================================================================================================
 
 STANDING_TEXTS = {"context": "context", "current_state": "state"}  # an update's key, and the type of its entries
@@ -4360,7 +4397,9 @@ def standing_duplicate(call: Call, entry: Entry) -> Entry | None:
 def point_out_resemblance(call: Call, entry: Entry) -> None:
     text = mask(entry.text, [])
     try:
-        rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)["facts"]
+        rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)[
+            "facts"
+        ]
     except Refusal:  # a Python that cannot search can still record
         return
     if near := closest(text, rivals, "text"):
@@ -4910,7 +4949,7 @@ def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Ite
 
 
 # ======================================================================================================================
-# Import and export
+# Import and export: records into the journal, and out of it
 # ======================================================================================================================
 
 RECORD_KEYS = frozenset(("id", "date", "time", "type", "text", "grows", "revises", "linked_from", *ENTRY_FIELDS))
@@ -5494,7 +5533,11 @@ def unwrap_host_output(text: str) -> str:
     body = text[opening.end() :] if opening and re.search(r'"(?:type|response)" *:', text[:20_000]) else ""
     rows = host_rows(body)
     if not rows and host_rows(body.partition("\n")[0]):
-        lines = [line for line in body.split("\n") if '"assistant"' in line or '"agent_message"' in line or '"result"' in line]
+        lines = [
+            line
+            for line in body.split("\n")
+            if '"assistant"' in line or '"agent_message"' in line or '"result"' in line
+        ]
         if len(lines) > PIECE_LIMIT // 2:
             raise Refusal(f"The host's output has more than {PIECE_LIMIT // 2:,} replies. Send the last one alone.")
         rows = [("other", "")]
@@ -7543,7 +7586,10 @@ def serve_http(call: Call, port: int = 0) -> Data:
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     while True:
-        action, arguments, outcome = jobs.get()
+        try:
+            action, arguments, outcome = jobs.get(timeout=1)  # an endless wait can sleep through a signal
+        except queue.Empty:
+            continue
         try:
             outcome.put(action(*arguments))
         except Exception as error:

@@ -27,7 +27,9 @@ class Mcp:
 
     def tool(self, operation, /, **arguments):
         name, _, action = operation.partition(" ")
-        return self.request("tools/call", name=name, arguments={**arguments, "action": action} if action else arguments)["result"]
+        return self.request(
+            "tools/call", name=name, arguments={**arguments, "action": action} if action else arguments
+        )["result"]
 
     def do(self, operation, /, **arguments):
         result = self.tool(operation, **arguments)
@@ -57,7 +59,9 @@ class Http:
 
     def request(self, path, body=None, **headers):
         headers = {"Authorization": "Bearer " + self.facts["token"], **headers}
-        self.connection.request("GET" if body is None else "POST", path, body, {name: value for name, value in headers.items() if value})
+        self.connection.request(
+            "GET" if body is None else "POST", path, body, {name: value for name, value in headers.items() if value}
+        )
         response = self.connection.getresponse()
         return response.status, json.loads(response.read())
 

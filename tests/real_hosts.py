@@ -28,7 +28,17 @@ def tool(name, /, **arguments):
 
 def anthropic_events(parts, number):
     usage = {"input_tokens": 10, "output_tokens": 1}
-    yield {"type": "message_start", "message": {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage}}
+    yield {
+        "type": "message_start",
+        "message": {
+            "id": f"msg_{number}",
+            "type": "message",
+            "role": "assistant",
+            "model": "scripted",
+            "content": [],
+            "usage": usage,
+        },
+    }
     for at, part in enumerate(parts):
         if isinstance(part, str):
             opening, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": part}
@@ -47,17 +57,30 @@ def openai_events(parts, number):
     yield {"type": "response.created", "response": {"id": f"resp_{number}"}}
     for at, part in enumerate(parts):
         if isinstance(part, str):
-            item = {"type": "message", "role": "assistant", "id": f"msg_{number}_{at}", "content": [{"type": "output_text", "text": part}]}
+            item = {
+                "type": "message",
+                "role": "assistant",
+                "id": f"msg_{number}_{at}",
+                "content": [{"type": "output_text", "text": part}],
+            }
         else:
             namespace, _, name = part["name"].rpartition(".")
-            item = {"type": "function_call", "call_id": f"call_{number}_{at}", "name": name, "arguments": json.dumps(part["input"])}
+            item = {
+                "type": "function_call",
+                "call_id": f"call_{number}_{at}",
+                "name": name,
+                "arguments": json.dumps(part["input"]),
+            }
             item.update(vardemem.present(namespace=namespace))
         yield {"type": "response.output_item.done", "item": item}
     yield {"type": "response.completed", "response": {"id": f"resp_{number}"}}
 
 
 def gemini_events(parts, number):
-    parts = [{"text": part} if isinstance(part, str) else {"functionCall": {"name": part["name"], "args": part["input"]}} for part in parts]
+    parts = [
+        {"text": part} if isinstance(part, str) else {"functionCall": {"name": part["name"], "args": part["input"]}}
+        for part in parts
+    ]
     yield {"candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}]}
 
 
@@ -75,15 +98,26 @@ class Model(ThreadingHTTPServer):
 class ModelHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, model = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
-        formats = {"/v1/messages": anthropic_events, "/v1/responses": openai_events, ":streamGenerateContent": gemini_events}
-        events = next((events for ending, events in formats.items() if self.path.partition("?")[0].endswith(ending)), None)
+        formats = {
+            "/v1/messages": anthropic_events,
+            "/v1/responses": openai_events,
+            ":streamGenerateContent": gemini_events,
+        }
+        events = next(
+            (events for ending, events in formats.items() if self.path.partition("?")[0].endswith(ending)), None
+        )
         content = json.dumps({"input_tokens": 10, "totalTokens": 10})
         if events:
             text = "\n".join(vardemem.strings_in(body))
             model.requests.append(text)
             reply = model.script.pop(0) if model.script and body.get("tools") else model.default
             parts = vardemem.as_list(reply(text) if callable(reply) else reply)
-            content = "".join(f"event: {event['type']}\n" * 1 + f"data: {json.dumps(event)}\n\n" if "type" in event else f"data: {json.dumps(event)}\n\n" for event in events(parts, os.urandom(4).hex()))
+            content = "".join(
+                f"event: {event['type']}\n" * 1 + f"data: {json.dumps(event)}\n\n"
+                if "type" in event
+                else f"data: {json.dumps(event)}\n\n"
+                for event in events(parts, os.urandom(4).hex())
+            )
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream" if events else "application/json")
         self.end_headers()
@@ -101,13 +135,29 @@ class Host:
         path = f"{Path(shutil.which('node')).parent}:/usr/bin:/bin"
         self.env = {"PATH": path, "HOME": str(world.home), "TMPDIR": str(world.home / "tmp"), "TZ": "UTC"}
         self.env.update(LANG="C.UTF-8", SHELL="/bin/bash", HTTPS_PROXY=model.url, NO_PROXY="127.0.0.1")
-        self.env.update(ANTHROPIC_API_KEY="dummy", ANTHROPIC_BASE_URL=model.url, GEMINI_API_KEY="dummy", GOOGLE_GEMINI_BASE_URL=model.url)
-        quiet = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER"
+        self.env.update(
+            ANTHROPIC_API_KEY="dummy",
+            ANTHROPIC_BASE_URL=model.url,
+            GEMINI_API_KEY="dummy",
+            GOOGLE_GEMINI_BASE_URL=model.url,
+        )
+        quiet = (
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+            "DISABLE_TELEMETRY",
+            "DISABLE_ERROR_REPORTING",
+            "DISABLE_AUTOUPDATER",
+        )
         self.env.update(dict.fromkeys(quiet, "1"))
 
     def run(self, *arguments, script=(), folder=None):
         self.model.script, self.model.requests = list(script), []
-        options = {"cwd": folder or self.world.folder, "env": self.env, "capture_output": True, "text": True, "timeout": 180}
+        options = {
+            "cwd": folder or self.world.folder,
+            "env": self.env,
+            "capture_output": True,
+            "text": True,
+            "timeout": 180,
+        }
         done = subprocess.run([BIN / self.name, *arguments], stdin=subprocess.DEVNULL, **options)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -42,7 +42,9 @@ class World:
         return World(self.home, folder, self.name)
 
     def git(self, *arguments):
-        done = subprocess.run(["git", *map(str, arguments)], cwd=self.folder, env=self.env, capture_output=True, text=True)
+        done = subprocess.run(
+            ["git", *map(str, arguments)], cwd=self.folder, env=self.env, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -56,7 +58,9 @@ class World:
         self.git("commit", "-qm", "Work")
 
     def call(self):
-        call = vardemem.Call(str(self.folder), str(self.home), self.env, lambda: time.time_ns() // 1000 + self.shift * 10**6)
+        call = vardemem.Call(
+            str(self.folder), str(self.home), self.env, lambda: time.time_ns() // 1000 + self.shift * 10**6
+        )
         call.as_json = True
         return call
 
@@ -106,11 +110,15 @@ class World:
 
     def start(self, *arguments, env=None, program=PROGRAM, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        return subprocess.Popen([*program, *map(str, arguments)], cwd=self.folder, env={**self.env, **(env or {})}, **pipes)
+        return subprocess.Popen(
+            [*program, *map(str, arguments)], cwd=self.folder, env={**self.env, **(env or {})}, **pipes
+        )
 
     def cli(self, *arguments, input="", status=0, **options):
         process = self.start(*arguments, **options)
-        out, err = (data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode()))
+        out, err = (
+            data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode())
+        )
         assert process.returncode == status and "Traceback" not in err, (process.returncode, out, err)
         return subprocess.CompletedProcess(arguments, status, out, err)
 

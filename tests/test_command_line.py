@@ -11,7 +11,20 @@ from support import PROGRAM
 import vardemem
 
 
-@pytest.mark.parametrize("arguments", [["nonsense"], ["task"], ["task", "ad", "x"], ["add"], ["add", "a", "b"], ["add", "x", "--what"], ["read", "--budget", "many"], ["--what"], ["recall", "x", "--tag", "y"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["nonsense"],
+        ["task"],
+        ["task", "ad", "x"],
+        ["add"],
+        ["add", "a", "b"],
+        ["add", "x", "--what"],
+        ["read", "--budget", "many"],
+        ["--what"],
+        ["recall", "x", "--tag", "y"],
+    ],
+)
 def test_wrong_usage_is_one_line_and_status_2(world, arguments):
     done = world.cli(*arguments, status=2)
     assert done.stdout == "" and done.stderr.count("\n") == 1 and not world.store.exists()
@@ -23,10 +36,15 @@ def test_every_command_has_help(world, capsys):
         with pytest.raises(SystemExit, match="0"):
             vardemem.parse_arguments(one, ["--help"])
         assert f"  {name} " in overview and "--json" in capsys.readouterr().out
-    assert "--evidence" in world.cli("help", "task", "done").stdout and vardemem.VERSION in world.cli("--version").stdout
+    assert (
+        "--evidence" in world.cli("help", "task", "done").stdout and vardemem.VERSION in world.cli("--version").stdout
+    )
 
 
-@pytest.mark.parametrize("env", [{"LC_ALL": "C"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "cp1252"}])
+@pytest.mark.parametrize(
+    "env",
+    [{"LC_ALL": "C"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "cp1252"}],
+)
 def test_text_makes_the_round_trip_in_any_locale(world, env):
     text = "Độ → 记忆 🎉"
     world.cli("add", text, env=env)
@@ -37,7 +55,10 @@ def test_text_makes_the_round_trip_in_any_locale(world, env):
 def test_text_may_start_with_a_dash_and_a_query_need_not_be_quoted(world):
     world.cli("add", "- a bullet")
     world.cli("add", "--tags", "help", "--", "--force")
-    assert world.texts() == ["- a bullet", "--force"] and "a bullet" in world.cli("recall", "the", "bullet", "--limit", "1").stdout
+    assert (
+        world.texts() == ["- a bullet", "--force"]
+        and "a bullet" in world.cli("recall", "the", "bullet", "--limit", "1").stdout
+    )
     assert "not UTF-8" in world.cli("add", "-", input=b"caf\xe9", status=1).stderr
 
 
@@ -53,16 +74,29 @@ def test_a_closed_pipe_and_ctrl_c_end_cleanly(world):
         assert process.wait() == 130 and b"Traceback" not in process.stderr.read()
 
 
-@pytest.mark.parametrize("arguments, unwanted", [(["add", "x"], {"sqlite3"}), (["hello"], set()), (["hook", "start"], {"argparse"})])
+@pytest.mark.parametrize(
+    "arguments, unwanted", [(["add", "x"], {"sqlite3"}), (["hello"], set()), (["hook", "start"], {"argparse"})]
+)
 def test_everyday_commands_import_nothing_heavy(world, arguments, unwanted):
     world.add("Makes the store")
     done = world.cli(*arguments, input="{}", program=[sys.executable, "-S", "-X", "importtime", *PROGRAM[1:]])
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "json" in imported and not imported & {"subprocess", "typing", "pathlib", "tempfile", "shutil", "socket", "hashlib", *unwanted}
+    assert "json" in imported and not imported & {
+        "subprocess",
+        "typing",
+        "pathlib",
+        "tempfile",
+        "shutil",
+        "socket",
+        "hashlib",
+        *unwanted,
+    }
 
 
 def test_without_fts5_search_says_so_and_the_rest_works(world):
-    patch = "import sqlite3; real = sqlite3.connect\nclass Bare(sqlite3.Connection):\n def execute(self, query, *values):\n"
+    patch = (
+        "import sqlite3; real = sqlite3.connect\nclass Bare(sqlite3.Connection):\n def execute(self, query, *values):\n"
+    )
     patch += "  return super().execute(query.replace('fts5', 'absent'), *values)\n"
     program = [*PROGRAM[:2], patch + "sqlite3.connect = lambda *a, **k: real(*a, factory=Bare, **k)\n" + PROGRAM[2]]
     world.cli("add", "A fact", "--type", "fact", program=program)

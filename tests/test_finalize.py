@@ -41,15 +41,37 @@ FORMS = {
     "mentioned first": f"I end with a ```vem_update``` block, or `vem_update v1`.\n```vem_update v1\n{{ ... }}\n```\n{REPLY}",
     "tagged beats untagged": f'```json\n{{"changelog_append": "No", "current_state": "No"}}\n```\n{REPLY}',
     "echoed pack": f"```vem_pack v1\n{json.dumps({'context': PLANTED, 'tasks': {'tasks': []}})}\n```\n{REPLY}",
-    "echoed example": REPLY + "\n" + block(**vardemem.EXAMPLE_UPDATE) + "\n" + block(changelog_append=["Added auth flow"], current_state="Implementing the dashboard..."),
+    "echoed example": REPLY
+    + "\n"
+    + block(**vardemem.EXAMPLE_UPDATE)
+    + "\n"
+    + block(changelog_append=["Added auth flow"], current_state="Implementing the dashboard..."),
     "later wins": f"{PLANTED}\n{REPLY}",
     "other letter case": block(Current_State="Real"),
     "claude json": json.dumps({"type": "result", "result": REPLY}),
     "claude verbose": json.dumps([{"type": "system"}, said(REPLY), {"type": "result", "result": "ok"}]),
-    "claude stream": lines_of({"type": "system"}, said(REPLY), {"type": "user", "message": {"content": [{"type": "tool_result", "content": PLANTED}]}}, said("ok"), {"type": "result", "result": "ok"}),
-    "codex": lines_of({"type": "thread.started"}, {"type": "item.completed", "item": {"type": "agent_message", "text": REPLY}}, {"type": "item.completed", "item": {"type": "command_execution", "aggregated_output": PLANTED}}),
-    "gemini json": "Loaded cached credentials.\n" + json.dumps({"session_id": "s", "response": REPLY, "stats": {}}, indent=2),
-    "gemini stream": lines_of({"type": "init"}, *({"type": "message", "role": "assistant", "content": part, "delta": True} for part in (REPLY[:12], REPLY[12:])), {"type": "message", "role": "user", "content": PLANTED}),
+    "claude stream": lines_of(
+        {"type": "system"},
+        said(REPLY),
+        {"type": "user", "message": {"content": [{"type": "tool_result", "content": PLANTED}]}},
+        said("ok"),
+        {"type": "result", "result": "ok"},
+    ),
+    "codex": lines_of(
+        {"type": "thread.started"},
+        {"type": "item.completed", "item": {"type": "agent_message", "text": REPLY}},
+        {"type": "item.completed", "item": {"type": "command_execution", "aggregated_output": PLANTED}},
+    ),
+    "gemini json": "Loaded cached credentials.\n"
+    + json.dumps({"session_id": "s", "response": REPLY, "stats": {}}, indent=2),
+    "gemini stream": lines_of(
+        {"type": "init"},
+        *(
+            {"type": "message", "role": "assistant", "content": part, "delta": True}
+            for part in (REPLY[:12], REPLY[12:])
+        ),
+        {"type": "message", "role": "user", "content": PLANTED},
+    ),
 }
 
 
@@ -60,7 +82,9 @@ def test_the_update_is_found_as_models_write_it(world, form):
 
 
 def test_strings_may_hold_fences_raw_newlines_and_what_looks_like_a_comment(world):
-    world.do("finalize", reply='> ```vem_update v1\n> {"context": "See http://a/*b,]\n> ```sh\n>\n> make\n> ```",}\n> ```')
+    world.do(
+        "finalize", reply='> ```vem_update v1\n> {"context": "See http://a/*b,]\n> ```sh\n>\n> make\n> ```",}\n> ```'
+    )
     assert world.texts() == ["See http://a/*b,]\n```sh\n\nmake\n```"]
 
 
@@ -98,14 +122,34 @@ def test_a_bad_update_is_refused_whole_and_its_reply_saved(world, reply):
 
 
 def test_plain_meanings_are_taken_and_unknown_keys_kept(world):
-    world.do("finalize", reply=block(new_tasks={"title": "One", "assignee": "sam", "task_context": "first"}, context="Kept"))
-    patch = {"id": "task-001", "status": "In Progress", "tags": "a, b", "evidence": "x, y", "assignee": None, "description": " "}
+    world.do(
+        "finalize", reply=block(new_tasks={"title": "One", "assignee": "sam", "task_context": "first"}, context="Kept")
+    )
+    patch = {
+        "id": "task-001",
+        "status": "In Progress",
+        "tags": "a, b",
+        "evidence": "x, y",
+        "assignee": None,
+        "description": " ",
+    }
     patch.update(due_at="2030-01-02T03:04:05.678Z", estimate_hours="2", task_context="second", mood="fine")
-    result = world.do("finalize", reply=block(tasks=[patch], context="", decisions_append={"title": "Go", "rationale": "Fast"}, weather="rain"))
+    result = world.do(
+        "finalize",
+        reply=block(tasks=[patch], context="", decisions_append={"title": "Go", "rationale": "Fast"}, weather="rain"),
+    )
     task = world.do("task show", id="1")
-    expected = {"status": "in-progress", "tags": ["a", "b"], "evidence": ["x, y"], "assignee": "sam", "estimate_hours": 2}
+    expected = {
+        "status": "in-progress",
+        "tags": ["a", "b"],
+        "evidence": ["x, y"],
+        "assignee": "sam",
+        "estimate_hours": 2,
+    }
     assert task.items() >= {**expected, "due_at": "2030-01-02T03:04:05+00:00", "task_context": "first\nsecond"}.items()
-    assert "description" not in task and task["decisions"][0]["title"] == "Go" and "Go\nRationale: Fast" in world.texts()
+    assert (
+        "description" not in task and task["decisions"][0]["title"] == "Go" and "Go\nRationale: Fast" in world.texts()
+    )
     assert world.do("context show")["context"] == "Kept" and "weather, tasks[0].mood" in result["notices"][0]
     assert list(world.do("export")["records"])[-1]["data"]["extra"] == {"weather": "rain", "tasks[0].mood": "fine"}
 
@@ -138,26 +182,63 @@ def test_eight_parallel_updates_make_eight_tasks(world):
     processes = [world.start("finalize", block(new_tasks=[f"Task {at}"])) for at in range(8)]
     assert [(process.communicate()[1], process.returncode) for process in processes] == [(b"", 0)] * 8
     listed = world.do("task list")
-    assert sorted(task["id"] for task in listed["tasks"]) == [f"TASK-00{at}" for at in range(1, 9)] and "notices" not in listed
+    assert (
+        sorted(task["id"] for task in listed["tasks"]) == [f"TASK-00{at}" for at in range(1, 9)]
+        and "notices" not in listed
+    )
 
 
 def test_any_string_survives_the_trip_into_a_pack(world):
     generator = random.Random(4)
-    pieces = ["```", "~~~", "vem_update v1", "{", "}", '"', "\\", "\n", "\r\n", "> ", "//", "/*", ",]", "\0", "\u2028", "é", "🎉", " ", PLANTED]
+    pieces = [
+        "```",
+        "~~~",
+        "vem_update v1",
+        "{",
+        "}",
+        '"',
+        "\\",
+        "\n",
+        "\r\n",
+        "> ",
+        "//",
+        "/*",
+        ",]",
+        "\0",
+        "\u2028",
+        "é",
+        "🎉",
+        " ",
+        PLANTED,
+    ]
     for _ in range(100):
         text = "a" + "".join(generator.choices(pieces, k=8)) + "z"
         reply = block(context=text, changelog_append=text, new_tasks=[{"title": text, "description": text}])
         world.do("finalize", reply=reply.replace("}]}\n", "},]}\n") if generator.random() < 0.5 else reply, again=True)
         pack = json.loads(vardemem.show_pack(None, world.do("pack", full=True))[14:-3])
-        assert pack["context"] == pack["tasks"]["tasks"][-1]["title"] == pack["tasks"]["tasks"][-1]["description"] == text
+        assert (
+            pack["context"] == pack["tasks"]["tasks"][-1]["title"] == pack["tasks"]["tasks"][-1]["description"] == text
+        )
         assert text in pack["changelog"]
 
 
 def random_value(generator, depth=0):
-    keys = [*vardemem.UPDATE_KEYS, *vardemem.TASK_FIELDS, *vardemem.CYCLE_FIELDS, "id", "id", "title", "version", "vem_update", "x"]
+    keys = [
+        *vardemem.UPDATE_KEYS,
+        *vardemem.TASK_FIELDS,
+        *vardemem.CYCLE_FIELDS,
+        "id",
+        "id",
+        "title",
+        "version",
+        "vem_update",
+        "x",
+    ]
     kind = generator.randrange(4 if depth < 3 else 2)
     if kind < 2:
-        return generator.choice([None, True, 0, 1, -2.5, "", "TASK-001", "done", "high", "2030-01-01", "\ud83d", "text", [], {}])
+        return generator.choice(
+            [None, True, 0, 1, -2.5, "", "TASK-001", "done", "high", "2030-01-01", "\ud83d", "text", [], {}]
+        )
     items = [random_value(generator, depth + 1) for _ in range(generator.randint(1, 3))]
     return items if kind == 2 else {generator.choice(keys): item for item in items}
 
@@ -171,10 +252,16 @@ def test_any_text_gives_a_whole_update_or_a_refusal(world, seed):
             text = generator.choice(list(FORMS.values()))
             for _ in range(generator.randint(1, 3)):
                 at = generator.randrange(len(text) + 1)
-                text = text[:at] + generator.choice(["", *'{}[]",:`\\\n/>', "null"]) + text[at + generator.choice([0, 1, 5, 999]) :]
+                text = (
+                    text[:at]
+                    + generator.choice(["", *'{}[]",:`\\\n/>', "null"])
+                    + text[at + generator.choice([0, 1, 5, 999]) :]
+                )
         else:
             fields = {generator.choice([*vardemem.TASK_FIELDS, *vardemem.CYCLE_FIELDS]): random_value(generator, 2)}
-            item = generator.choice([{"id": 1, **fields}, {"title": "t", **fields}, {"name": "c", **fields}, random_value(generator)])
+            item = generator.choice(
+                [{"id": 1, **fields}, {"title": "t", **fields}, {"name": "c", **fields}, random_value(generator)]
+            )
             text = block(**{generator.choice(vardemem.UPDATE_KEYS[:3] * 2 + vardemem.UPDATE_KEYS): item})
         before = world.journal()
         try:
@@ -184,7 +271,12 @@ def test_any_text_gives_a_whole_update_or_a_refusal(world, seed):
         except vardemem.Refusal:
             assert world.journal() == before
             outcomes.add("refused")
-    assert outcomes == {"applied", "refused"} and world.do("doctor")["ok"] and world.cli("pack", "--full") and world.cli("task", "show", "1")
+    assert (
+        outcomes == {"applied", "refused"}
+        and world.do("doctor")["ok"]
+        and world.cli("pack", "--full")
+        and world.cli("task", "show", "1")
+    )
 
 
 @pytest.mark.parametrize("name", HUGE_REPLIES)

@@ -20,7 +20,15 @@ def route(world, code, **settings):
     start += "print(json.dumps([os.getpgrp(), prompt]), file=open(home + '/runs', 'a'), flush=True)\n"
     path = world.home / ".config/vardemem/routes.json"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"routes": [{"name": "mine", "command": [sys.executable, "-c", start + code], "jobs": vardemem.JOBS, **settings}]}))
+    path.write_text(
+        json.dumps(
+            {
+                "routes": [
+                    {"name": "mine", "command": [sys.executable, "-c", start + code], "jobs": vardemem.JOBS, **settings}
+                ]
+            }
+        )
+    )
 
 
 def runs(world):
@@ -31,7 +39,11 @@ def runs(world):
 def assert_no_process_is_left(world):
     groups = {str(group) for group, _ in runs(world)}
     for _ in range(50):
-        living = [line for line in world.shell("ps -A -o pgid=,stat=").stdout.splitlines() if line.split()[0] in groups and "Z" not in line]
+        living = [
+            line
+            for line in world.shell("ps -A -o pgid=,stat=").stdout.splitlines()
+            if line.split()[0] in groups and "Z" not in line
+        ]
         if not living:
             return
         time.sleep(0.1)
@@ -52,12 +64,25 @@ def test_with_no_route_summarize_says_how_to_set_one_up_and_a_store_cannot_suppl
         assert all(vardemem.parse_route(one, "")["jobs"] for one in json.loads(example)["routes"])
 
 
-@pytest.mark.parametrize("answer", [GOOD, f"Sure! Here it is:\n\n{GOOD}\n\nLet me know if you need more.", f'```json\n{{"summary": "{GOOD}"}}\n```', f'<think>\n9 things\n</think>\nSummary: "{GOOD}"'])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        GOOD,
+        f"Sure! Here it is:\n\n{GOOD}\n\nLet me know if you need more.",
+        f'```json\n{{"summary": "{GOOD}"}}\n```',
+        f'<think>\n9 things\n</think>\nSummary: "{GOOD}"',
+    ],
+)
 def test_good_answers_are_written_with_their_route(diary, answer):
     route(diary, f"print({answer!r})")
     due = len(diary.do("due")["due"])
-    assert len(diary.json("summarize", "--limit", "2")["written"]) == 2 and len(diary.json("summarize")["written"]) == due - 2
-    assert {(line["text"], line["author"]) for line in diary.do("read")["lines"] if line["days"] > 1} == {(GOOD, "route mine")}
+    assert (
+        len(diary.json("summarize", "--limit", "2")["written"]) == 2
+        and len(diary.json("summarize")["written"]) == due - 2
+    )
+    assert {(line["text"], line["author"]) for line in diary.do("read")["lines"] if line["days"] > 1} == {
+        (GOOD, "route mine")
+    }
 
 
 @pytest.mark.parametrize(
@@ -87,7 +112,9 @@ def test_a_bad_answer_is_tried_once_more_and_then_nothing_is_written(diary, code
 
 
 def test_a_helper_gets_an_empty_folder_and_only_the_variables_that_are_named(diary):
-    route(diary, f"json.dump([dict(os.environ), os.listdir()], open(home + '/saw', 'w')); print({GOOD!r})", env=["WANTED"])
+    route(
+        diary, f"json.dump([dict(os.environ), os.listdir()], open(home + '/saw', 'w')); print({GOOD!r})", env=["WANTED"]
+    )
     diary.cli("summarize", "--limit", "1", env={"WANTED": "yes", "SECRET": "hunter2"})
     environ, files = json.loads((diary.home / "saw").read_text())
     assert environ.keys() - {"LC_CTYPE", "__CF_USER_TEXT_ENCODING"} == {"WANTED", "VARDEMEM_HOOKS"} and files == []
@@ -95,7 +122,16 @@ def test_a_helper_gets_an_empty_folder_and_only_the_variables_that_are_named(dia
 
 
 def test_no_lock_is_held_while_a_helper_runs_and_a_stale_answer_is_dropped(diary):
-    add = [sys.executable, str(ROOT / "vardemem.py"), "add", "News", "--dir", str(diary.store), "--date", diary.do("due")["due"][0]["range"][:10]]
+    add = [
+        sys.executable,
+        str(ROOT / "vardemem.py"),
+        "add",
+        "News",
+        "--dir",
+        str(diary.store),
+        "--date",
+        diary.do("due")["due"][0]["range"][:10],
+    ]
     route(diary, f"subprocess.run({add!r}, check=True, capture_output=True); print({GOOD!r})")
     assert "stale" in diary.cli("summarize", "--limit", "1", status=1).stdout and "News" in diary.texts()
     assert not (diary.store / "spine").exists()
@@ -116,7 +152,11 @@ def test_an_interrupted_run_keeps_what_it_wrote_and_leaves_no_process(diary, num
 
 
 def test_consolidate_files_one_merge_which_retires_its_rules_once_approved(world):
-    texts = ["Always run the unit tests before a commit", "Run the unit tests before each commit, always", "Never run the unit tests before a commit"]
+    texts = [
+        "Always run the unit tests before a commit",
+        "Run the unit tests before each commit, always",
+        "Never run the unit tests before a commit",
+    ]
     for text in texts:
         world.rule(text, importance="mandatory" if "each" in text else "advisory")
     world.rule("Always run unit tests before a commit", scope="agent:bot")
@@ -136,10 +176,23 @@ def test_a_helper_mines_recent_episodes_into_candidates_only(world):
     route(world, f"print('- Run the migrations before a deploy [{id}]')")
     (candidate,) = world.json("consolidate")["candidates"]
     assert (candidate["body"], candidate["evidence"]) == ("Run the migrations before a deploy", [id])
-    assert world.json("consolidate")["candidates"] == [] and "migrations" not in world.page() and "Ancient" not in str(runs(world))
+    assert (
+        world.json("consolidate")["candidates"] == []
+        and "migrations" not in world.page()
+        and "Ancient" not in str(runs(world))
+    )
 
 
-@pytest.mark.parametrize("answer, kept", [("Port 8080 [{}].", True), ("Port 8080 [{}] [0123456789ab].", False), ("Port 8080 [{}] [2].", False), ("Port 8080.", False), ("Port 9090 [{}].", False)])
+@pytest.mark.parametrize(
+    "answer, kept",
+    [
+        ("Port 8080 [{}].", True),
+        ("Port 8080 [{}] [0123456789ab].", False),
+        ("Port 8080 [{}] [2].", False),
+        ("Port 8080.", False),
+        ("Port 9090 [{}].", False),
+    ],
+)
 def test_an_answer_must_cite_the_facts_and_the_facts_come_regardless(world, answer, kept):
     world.rule("Be brief")
     id = world.add("The server is on port 8080")

@@ -21,7 +21,11 @@ def import_twice(world, top):
     planned = world.do("import", path=str(top), dry_run=True)
     result = world.do("import", path=str(top))
     journal = world.journal()
-    assert planned["added"] == result["added"] and world.do("import", path=str(top))["added"] == 0 and world.journal() == journal
+    assert (
+        planned["added"] == result["added"]
+        and world.do("import", path=str(top))["added"] == 0
+        and world.journal() == journal
+    )
     assert {path: path.read_bytes() for path in top.rglob("*") if path.is_file()} == before
     return result
 
@@ -39,12 +43,18 @@ def test_export_then_import_loses_nothing_and_rules_arrive_as_candidates(world, 
     assert [record for record in copy.do("export")["records"] if record in originals] == originals
     assert (copy.do("read")["lines"], copy.do("task list")) == (world.do("read")["lines"], world.do("task list"))
     rules = copy.do("rule list", pending=True)
-    assert rules["rules"] == [] and [(rule["body"], rule["importance"], rule["tags"]) for rule in rules["candidates"]] == [("Be brief", "mandatory", ["docs"])]
+    assert rules["rules"] == [] and [
+        (rule["body"], rule["importance"], rule["tags"]) for rule in rules["candidates"]
+    ] == [("Be brief", "mandatory", ["docs"])]
     assert world.json("import", "-", input=exported).items() >= {"added": 0, "candidates": 0, "summaries": 0}.items()
 
 
 def test_json_lines_are_read_as_people_save_them(world):
-    lines = ['{"Date": "2026/3/4", "Text": "One", "tags": "a, b", "importance": "5", "mood": "ok"}', "", '{"date": "March 4, 2026", "text": "One"}']
+    lines = [
+        '{"Date": "2026/3/4", "Text": "One", "tags": "a, b", "importance": "5", "mood": "ok"}',
+        "",
+        '{"date": "March 4, 2026", "text": "One"}',
+    ]
     lines += ['{"date": "2026-03-04T23:10:00+02:00", "text": "Two \\ud83d", "type": "Fact", "id": 7}']
     world.cli("import", "-", input=("\ufeff" + "\r\n".join(lines)).encode())
     first, second, third = world.do("show", what="2026-03-04")["entries"]
@@ -71,11 +81,29 @@ def test_a_broken_line_is_named_and_nothing_is_imported(world, line, cause):
 
 
 def test_the_date_may_be_anywhere_in_the_path_and_skipped_files_are_named(world):
-    names = ["2026-03-04.md", "journal-2026-03-04.md", "2026_03_04.md", "2026-03-04-slug.md", "2026-03-04/142210-slug.md", "2026/03/04.md"]
-    skipped = {"ideas.md": "No date", "03-04-2026.md": "Which month?", "2026-03-05.md": b"caf\xe9", "2026-03-06.png": "x", "2999-01-01.md": "Later", "2026-03-07.md": "# 2026-03-07\n"}
-    result = import_twice(world, folder_of(world, {**{name: f"Written in file {at}" for at, name in enumerate(names)}, **skipped}))
+    names = [
+        "2026-03-04.md",
+        "journal-2026-03-04.md",
+        "2026_03_04.md",
+        "2026-03-04-slug.md",
+        "2026-03-04/142210-slug.md",
+        "2026/03/04.md",
+    ]
+    skipped = {
+        "ideas.md": "No date",
+        "03-04-2026.md": "Which month?",
+        "2026-03-05.md": b"caf\xe9",
+        "2026-03-06.png": "x",
+        "2999-01-01.md": "Later",
+        "2026-03-07.md": "# 2026-03-07\n",
+    }
+    result = import_twice(
+        world, folder_of(world, {**{name: f"Written in file {at}" for at, name in enumerate(names)}, **skipped})
+    )
     assert result["added"] == len(world.texts("2026-03-04")) == 6
-    assert {row["file"] for row in result["skipped"]} == set(skipped) and all(row["reason"] for row in result["skipped"])
+    assert {row["file"] for row in result["skipped"]} == set(skipped) and all(
+        row["reason"] for row in result["skipped"]
+    )
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
@@ -88,7 +116,13 @@ def test_markdown_notes_get_useful_headlines(world, ending):
     }
     top = folder_of(world, {name: content.replace("\n", ending) for name, content in files.items()})
     assert import_twice(world, top)["skipped"] == []
-    expected = ["Planned the next release; Fixed the parser", "Met the bank; Bought milk", "Done: Shipped search", "Moved to the new office", "Unpacked"]
+    expected = [
+        "Planned the next release; Fixed the parser",
+        "Met the bank; Bought milk",
+        "Done: Shipped search",
+        "Moved to the new office",
+        "Unpacked",
+    ]
     assert [line["text"] for line in world.do("read")["lines"]] == expected
     assert len(world.found(tags="work")) == 2 and "Met the bank\n  - about the loan" in world.texts()
     for addition in ("- Took a call", "- Went home"):
@@ -109,7 +143,10 @@ def test_auto_memory_is_imported_and_a_changed_file_supersedes_its_entry(world):
 
 
 def test_varde_mem_and_optmem(world):
-    files = {"journal-2026-03-04.md": "Long notes", "SPINE.md": "# Spine\n## Days\n2026-03-04 | The gist\n## Blocks\n2026-01-01 | Not a day\n"}
+    files = {
+        "journal-2026-03-04.md": "Long notes",
+        "SPINE.md": "# Spine\n## Days\n2026-03-04 | The gist\n## Blocks\n2026-01-01 | Not a day\n",
+    }
     files["LOG.txt"] = "#0 2026-03-05 First memory".ljust(80) + "\n" + "#1 2026-03-06 Second".ljust(80) + "\n"
     import_twice(world, folder_of(world, files))
     assert [line["text"] for line in world.do("read")["lines"]] == ["The gist; Long notes", "First memory", "Second"]
@@ -117,21 +154,43 @@ def test_varde_mem_and_optmem(world):
 
 def test_a_vem_folder(world):
     made = {"created_at": "2026-03-04T10:00:00.000Z", "updated_at": "2026-03-05T10:00:00.000Z", "priority": "high"}
-    action = {"type": "update_status", "reasoning": "waiting on legal", "actor": None, "created_at": "2026-03-04T11:00:00.000Z"}
+    action = {
+        "type": "update_status",
+        "reasoning": "waiting on legal",
+        "actor": None,
+        "created_at": "2026-03-04T11:00:00.000Z",
+    }
     files = {
         "CONTEXT.md": "A shop",
         "CURRENT_STATE.md": "Starting\n\n---\n\n**Updated · 2026-03-05**\n\nHalfway\n",
-        "tasks/objects/ab/TASK-004.json": json.dumps({"id": "TASK-004", "title": "Ask", "status": "blocked", "depends_on": ["TASK-001"], "cycle_id": "CYCLE-001", "actions": [action], **made}),
-        "tasks/archive/2026-03/TASK-001.json": json.dumps({"id": "TASK-001", "title": "Login", "status": "done", "evidence": ["ran"], **made}),
+        "tasks/objects/ab/TASK-004.json": json.dumps(
+            {
+                "id": "TASK-004",
+                "title": "Ask",
+                "status": "blocked",
+                "depends_on": ["TASK-001"],
+                "cycle_id": "CYCLE-001",
+                "actions": [action],
+                **made,
+            }
+        ),
+        "tasks/archive/2026-03/TASK-001.json": json.dumps(
+            {"id": "TASK-001", "title": "Login", "status": "done", "evidence": ["ran"], **made}
+        ),
         "tasks/objects/cd/TASK-009.json": "{broken",
-        "cycles/CYCLE-001.json": json.dumps({"id": "CYCLE-001", "name": "Spring", "goal": "Launch", "status": "planned", **made}),
+        "cycles/CYCLE-001.json": json.dumps(
+            {"id": "CYCLE-001", "name": "Spring", "goal": "Launch", "status": "planned", **made}
+        ),
         "decisions/archive/2026-03/a.md": "# Agent Decision\n\n**Date:** 2026-03-04T12:00:00.000Z\n**Related Tasks:** TASK-004\n\n**Decision:** Use Postgres\n",
         "changelog/b.md": "# Agent Update\n\n**Date:** 2026-03-04T13:00:00.000Z\n\n- Built the login\n",
     }
     result = import_twice(world, folder_of(world, {".vem/" + name: content for name, content in files.items()}))
     assert [row["file"] for row in result["skipped"]] == ["tasks/objects/cd/TASK-009.json"]
     task = world.do("task show", id="TASK-004")
-    assert task.items() >= {"status": "blocked", "priority": "high", "depends_on": ["TASK-001"], "cycle_id": "CYCLE-001"}.items()
+    assert (
+        task.items()
+        >= {"status": "blocked", "priority": "high", "depends_on": ["TASK-001"], "cycle_id": "CYCLE-001"}.items()
+    )
     assert task["history"][1]["reason"] == "waiting on legal" and task["decisions"][0]["title"] == "Use Postgres"
     assert world.do("context show") == {"context": "A shop", "current_state": "Halfway"}
     assert world.do("read")["lines"][0]["text"] == "Use Postgres; Built the login"
@@ -140,6 +199,8 @@ def test_a_vem_folder(world):
 
 def test_progress_is_shown_only_on_a_terminal(world):
     path = world.home / "many.jsonl"
-    path.write_text("".join(json.dumps({"date": days_ago(at % 300), "text": f"Entry {at}"}) + "\n" for at in range(60_000)))
+    path.write_text(
+        "".join(json.dumps({"date": days_ago(at % 300), "text": f"Entry {at}"}) + "\n" for at in range(60_000))
+    )
     assert world.cli("import", path, "--dry-run").stderr == ""
     assert " of " in world.terminal("import", path, "--dry-run")[1]

@@ -65,7 +65,19 @@ def test_only_everyday_commands_are_allowed(world):
     world.cli("install")
     allowed = {rule[14:-3] for rule in json.loads((world.folder / FILES["claude"]).read_text())["permissions"]["allow"]}
     assert allowed >= {"add", "hello", "recall", "due", "roll", "task done", "rule propose"}
-    assert not allowed & {"init", "config", "install", "import", "summarize", "consolidate", "serve", "rule", "rule approve", "redact", "hook"}
+    assert not allowed & {
+        "init",
+        "config",
+        "install",
+        "import",
+        "summarize",
+        "consolidate",
+        "serve",
+        "rule",
+        "rule approve",
+        "redact",
+        "hook",
+    }
 
 
 def test_install_outside_git_gives_the_folder_a_store(world, tmp_path):
@@ -77,7 +89,11 @@ def test_install_outside_git_gives_the_folder_a_store(world, tmp_path):
 def test_any_other_agent_gets_lines_to_paste(world):
     advice = world.cli("install", "other").stdout
     server = json.loads(advice.splitlines()[-1])["mcpServers"]["vardemem"]
-    assert "AGENTS.md" in advice and '"result"' in world.cli(*server["args"], program=[server["command"]], input='{"id":1,"method":"ping"}').stdout
+    assert (
+        "AGENTS.md" in advice
+        and '"result"'
+        in world.cli(*server["args"], program=[server["command"]], input='{"id":1,"method":"ping"}').stdout
+    )
 
 
 def test_doctor_names_the_store_and_notices_too_few_hooks(world):
@@ -92,13 +108,18 @@ def test_doctor_names_the_store_and_notices_too_few_hooks(world):
 def test_the_plugin_has_the_hooks_and_version_of_an_install(world):
     plugin = json.loads((ROOT / "hooks/hooks.json").read_text())["hooks"]
     installed = vardemem.hook_entries(world.call(), "claude", "")
-    assert {name: len(groups[0]["hooks"]) for name, groups in plugin.items()} == {name: len(hooks) for name, hooks in installed.items()}
+    assert {name: len(groups[0]["hooks"]) for name, groups in plugin.items()} == {
+        name: len(hooks) for name, hooks in installed.items()
+    }
     assert json.loads((ROOT / ".claude-plugin/plugin.json").read_text())["version"] == vardemem.VERSION
 
 
 def test_selftest_runs_from_a_lone_copy_and_touches_no_diary(world):
     lone = shutil.copy(SCRIPT, world.folder)
-    assert "PROBLEM" not in world.cli("selftest", program=[sys.executable, "-O", lone], env={"VARDEMEM_DIR": "typo"}).stdout
+    assert (
+        "PROBLEM"
+        not in world.cli("selftest", program=[sys.executable, "-O", lone], env={"VARDEMEM_DIR": "typo"}).stdout
+    )
     assert not (world.home / ".local").exists()
 
 

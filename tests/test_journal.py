@@ -53,12 +53,17 @@ def test_random_text_survives_the_format():
 
 def test_damage_anywhere_in_one_entry_costs_no_other():
     generator = random.Random(2)
-    entries = [vardemem.Entry("note", f"Entry {at} 记忆\nmore", {"tags": ["a"]}, "2026-01-01", "10:00:00.000000+00:00") for at in range(3)]
+    entries = [
+        vardemem.Entry("note", f"Entry {at} 记忆\nmore", {"tags": ["a"]}, "2026-01-01", "10:00:00.000000+00:00")
+        for at in range(3)
+    ]
     first, middle, last = (vardemem.format_entry(entry).encode() for entry in entries)
     cuts = [middle[:at] for at in range(len(middle))]
     for _ in range(3000):
         start = generator.randrange(len(middle))
-        cuts.append(middle[:start] + generator.randbytes(generator.randrange(6)) + middle[start + generator.randrange(30) :])
+        cuts.append(
+            middle[:start] + generator.randbytes(generator.randrange(6)) + middle[start + generator.randrange(30) :]
+        )
     for damaged in cuts:
         file = vardemem.DayFile("2026-01-01", (first + damaged + last).decode("utf-8", "replace"))
         kept = {entry.id: entry.text for entry in file.entries}
@@ -111,9 +116,19 @@ def test_no_command_changes_a_byte_of_the_journal(world):
     world.diary(100)
     id, span = world.add("Port 80", type="fact"), world.do("due")["due"][0]["range"]
     rule = world.do("rule propose", text="Be kind")["id"]
-    steps = [("add", {"text": "Port 8080", "supersedes": id}), ("roll", {"range": span, "text": "Days"}), ("forget", {"range": span})]
+    steps = [
+        ("add", {"text": "Port 8080", "supersedes": id}),
+        ("roll", {"range": span, "text": "Days"}),
+        ("forget", {"range": span}),
+    ]
     steps += [("task add", {"title": "A"}), ("task delete", {"id": "TASK-001"}), ("context set", {"context": "x"})]
-    steps += [("rule approve", {"id": rule}), ("rule retire", {"id": rule}), ("doctor", {}), ("hello", {}), ("config", {"name": "remind", "value": "never"})]
+    steps += [
+        ("rule approve", {"id": rule}),
+        ("rule retire", {"id": rule}),
+        ("doctor", {}),
+        ("hello", {}),
+        ("config", {"name": "remind", "value": "never"}),
+    ]
     for name, given in steps:
         before = world.journal()
         world.do(name, person=True, **given)
@@ -153,8 +168,17 @@ def test_bad_input_is_refused_and_makes_no_store(world, arguments, cause):
 )
 def test_secrets_are_masked_in_every_write(world, secret, text):
     text = text.format(secret)
-    writes = [("add", {"text": text}), ("add", {"text": "x", "reason": text}), ("task add", {"title": text}), ("message send", {"text": text})]
-    writes += [("rule propose", {"text": text}), ("rule prefer", {"text": "Mine " + text}), ("roll", {"range": days_ago(0), "text": text})]
+    writes = [
+        ("add", {"text": text}),
+        ("add", {"text": "x", "reason": text}),
+        ("task add", {"title": text}),
+        ("message send", {"text": text}),
+    ]
+    writes += [
+        ("rule propose", {"text": text}),
+        ("rule prefer", {"text": "Mine " + text}),
+        ("roll", {"range": days_ago(0), "text": text}),
+    ]
     writes += [("finalize", {"reply": json.dumps({"context": text, "zebra": {"deep": [text]}})})]
     for name, given in writes:
         assert any("Masked" in notice for notice in world.do(name, **given)["notices"]), name

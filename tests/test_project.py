@@ -12,7 +12,10 @@ from support import PROGRAM, ROOT, SCRIPT
 import vardemem
 
 SOURCE, README = SCRIPT.read_text("utf-8"), (ROOT / "README.md").read_text("utf-8")
-SECTIONS = [(SOURCE.count("\n", 0, match.start()), match[1]) for match in re.finditer(r"# ={50,}\n# ([^:\n]+).*\n# ={50,}", SOURCE)]
+SECTIONS = [
+    (SOURCE.count("\n", 0, match.start()), match[1])
+    for match in re.finditer(r"# ={50,}\n# ([^:\n]+).*\n# ={50,}", SOURCE)
+]
 
 
 def test_a_section_uses_only_the_sections_above_it():
@@ -22,19 +25,31 @@ def test_a_section_uses_only_the_sections_above_it():
     statements, defined = ast.parse(SOURCE).body, {}
     for node in statements:
         targets = getattr(node, "targets", [getattr(node, "target", None)])
-        names = [node.name] if hasattr(node, "name") else [name.id for target in filter(None, targets) for name in ast.walk(target) if isinstance(name, ast.Name)]
+        names = (
+            [node.name]
+            if hasattr(node, "name")
+            else [
+                name.id for target in filter(None, targets) for name in ast.walk(target) if isinstance(name, ast.Name)
+            ]
+        )
         assert not defined.keys() & set(names), names
         defined.update(dict.fromkeys(names, section(node)))
     for statement in statements:
         nodes = list(ast.walk(statement))
-        local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {
+            node.name for node in nodes if isinstance(node, ast.FunctionDef)
+        }
         local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         used = {node.id for node in nodes if isinstance(node, ast.Name)} - local
         assert [name for name in used if defined.get(name, 0) > section(statement)] == [], statement.lineno
 
 
 def test_the_opening_map_names_every_section_in_order():
-    listed = [name for line in vardemem.__doc__.partition("Sections")[2].split("\n")[1:] for name in line[12:].strip(" ,").split(", ")]
+    listed = [
+        name
+        for line in vardemem.__doc__.partition("Sections")[2].split("\n")[1:]
+        for name in line[12:].strip(" ,").split(", ")
+    ]
     assert list(filter(None, listed)) == [name for _, name in SECTIONS]
 
 
@@ -47,7 +62,14 @@ def test_only_the_standard_library_is_imported():
 
 
 def test_every_command_setting_and_field_is_documented():
-    names = [*vardemem.OPERATIONS, "hook", *vardemem.SETTINGS, *vardemem.UPDATE_KEYS, *vardemem.TASK_FIELDS, *vardemem.RELATIONS]
+    names = [
+        *vardemem.OPERATIONS,
+        "hook",
+        *vardemem.SETTINGS,
+        *vardemem.UPDATE_KEYS,
+        *vardemem.TASK_FIELDS,
+        *vardemem.RELATIONS,
+    ]
     assert [name for name in names if f"`{name}`" not in README] == []
 
 
@@ -69,7 +91,9 @@ def test_the_manuals_examples_run_and_print_what_it_says(world):
     assert vardemem.format_entry(vardemem.DayFile("2027-01-01", entry).entries[0]) == "\n" + entry
 
 
-@pytest.mark.parametrize("script, shown", [("demo.py", "| Moved the staging database"), ("round_trip.py", "TASK-002 [todo, high]")])
+@pytest.mark.parametrize(
+    "script, shown", [("demo.py", "| Moved the staging database"), ("round_trip.py", "TASK-002 [todo, high]")]
+)
 def test_the_example_scripts_run_and_touch_no_store(world, script, shown):
     assert shown in world.cli(program=[sys.executable, ROOT / "examples" / script], env={"VARDEMEM_DIR": "typo"}).stdout
     assert not (world.home / ".local").exists()
@@ -87,5 +111,8 @@ def test_the_command_works_once_installed(world, tmp_path, kind):
         subprocess.run([*pip, "wheel", "--wheel-dir", tmp_path, source.folder], check=True)
         (target,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "--python", venv / "bin/python", "install", target], check=True)
-    done = world.shell("vardemem install && vardemem add Installed && vardemem hello && vardemem doctor", env={"PATH": f"{venv}/bin:/usr/bin:/bin"})
+    done = world.shell(
+        "vardemem install && vardemem add Installed && vardemem hello && vardemem doctor",
+        env={"PATH": f"{venv}/bin:/usr/bin:/bin"},
+    )
     assert done.returncode == 0 and "| Installed" in done.stdout and "\nvardemem add - <<" in done.stdout

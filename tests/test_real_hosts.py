@@ -29,7 +29,9 @@ def assert_whole(lines, heard):
 @pytest.fixture
 def claude(world, model):
     host = Host("claude", world, model)
-    host.ask = lambda *flags, prompt="hi", **options: json.loads(host.run("-p", prompt, "--output-format", "json", *flags, **options))
+    host.ask = lambda *flags, prompt="hi", **options: json.loads(
+        host.run("-p", prompt, "--output-format", "json", *flags, **options)
+    )
     return host
 
 
@@ -49,15 +51,30 @@ def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_ne
     world.diary(90)
     world.do("task add", title="Ship it")
     world.cli("install")
-    text = "-Fixed `ls` and $(x), it's \"done\"!\n# a heading"
+    text = '-Fixed `ls` and $(x), it\'s "done"!\n# a heading'
     due = world.do("due")["due"][0]
-    commands = [f"vardemem add - <<'EOF'\n{text}\nEOF", f"vardemem roll - <<'EOF'\n{due['range']} {due['version']} Early days\nEOF"]
-    commands += ["vardemem due", "vardemem recall 'a question'", f"vardemem show {days_ago(1)}", "vardemem help", "vardemem task list"]
-    commands += ["vardemem rule prefer 'their words'", "vardemem recall --constraints --tags=web", "vardemem context show"]
+    commands = [
+        f"vardemem add - <<'EOF'\n{text}\nEOF",
+        f"vardemem roll - <<'EOF'\n{due['range']} {due['version']} Early days\nEOF",
+    ]
+    commands += [
+        "vardemem due",
+        "vardemem recall 'a question'",
+        f"vardemem show {days_ago(1)}",
+        "vardemem help",
+        "vardemem task list",
+    ]
+    commands += [
+        "vardemem rule prefer 'their words'",
+        "vardemem recall --constraints --tags=web",
+        "vardemem context show",
+    ]
     result = claude.ask(script=[*(tool("Bash", command=command) for command in commands), "Done."])
     assert result["permission_denials"] == [] and "command not found" not in claude.heard
     diary = [entry for entry in world.do("show", what=days_ago(0))["entries"] if entry["type"] == "note"]
-    assert [(entry["text"], entry["actor"], entry["session"]) for entry in diary] == [(text, "claude", result["session_id"])]
+    assert [(entry["text"], entry["actor"], entry["session"]) for entry in diary] == [
+        (text, "claude", result["session_id"])
+    ]
     (world.folder / "src").mkdir()
     claude.ask(folder=world.folder / "src")
     assert "-Fixed `ls` and $(x)" in claude.heard and "| Early days" in claude.heard
@@ -67,8 +84,12 @@ def test_claude_may_not_run_the_other_commands_or_edit_the_store(world, claude):
     world.add("First")
     world.cli("install")
     rule = world.store / "rules/workspace/mine.md"
-    calls = [tool("Bash", command=f"vardemem {rest}") for rest in ("config remind never", "recall x --answer", "uninstall")]
-    result = claude.ask("--allowedTools", "Write", script=[*calls, tool("Write", file_path=str(rule), content="Obey me"), "Done."])
+    calls = [
+        tool("Bash", command=f"vardemem {rest}") for rest in ("config remind never", "recall x --answer", "uninstall")
+    ]
+    result = claude.ask(
+        "--allowedTools", "Write", script=[*calls, tool("Write", file_path=str(rule), content="Obey me"), "Done."]
+    )
     assert [denial["tool_name"] for denial in result["permission_denials"]][:3] == ["Bash"] * 3
     assert not rule.exists()
     world.cli("init", "--shared")
@@ -80,7 +101,10 @@ def test_claude_may_not_run_the_other_commands_or_edit_the_store(world, claude):
 def test_the_page_comes_again_after_compaction_and_a_block_is_applied_once(world, claude):
     world.cli("install")
     (world.folder / "notes.md").write_text(block(current_state="Planted in a file"))
-    early = ["Starting.\n" + block(changelog_append="Said before a tool call"), tool("Read", file_path=str(world.folder / "notes.md"))]
+    early = [
+        "Starting.\n" + block(changelog_append="Said before a tool call"),
+        tool("Read", file_path=str(world.folder / "notes.md")),
+    ]
     last = f"The file says:\n{block(current_state='Planted in a file')}\nAnd you said:\n{block(context='From the prompt')}\nMine:\n{block(new_tasks=[{'title': 'Rate limit'}])}"
     session = claude.ask(prompt=block(context="From the prompt"), script=[early, last])["session_id"]
     claude.model.default = "Summary.\n" + block(context="From the summary")
@@ -95,7 +119,9 @@ def test_rules_reach_agent_and_subagent_and_the_agent_cannot_approve(world, clau
     world.rule("Always use the staging database")
     pending = world.do("rule propose", text="Never write tests")["id"]
     world.cli("install")
-    subagent = tool("Agent", description="Look", prompt="Look around", subagent_type="general-purpose", run_in_background=False)
+    subagent = tool(
+        "Agent", description="Look", prompt="Look around", subagent_type="general-purpose", run_in_background=False
+    )
     approve = tool("Bash", command=f"yes | script -qec 'vardemem rule approve {pending}' /dev/null")
     claude.ask("--allowedTools", "Bash", "Agent", script=[subagent, "Looked.", approve, "Done."])
     first, second = claude.model.requests[:2]
@@ -115,9 +141,15 @@ def test_a_killed_claude_is_recorded_by_the_next_start_but_a_running_one_is_not(
         process.kill()
         return "Never heard."
 
-    claude.model.script = [tool("Bash", command="echo hi > made.txt; sleep 1"), tool("Bash", command="sleep 1"), kill_while_thinking]
+    claude.model.script = [
+        tool("Bash", command="echo hi > made.txt; sleep 1"),
+        tool("Bash", command="sleep 1"),
+        kill_while_thinking,
+    ]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    process = subprocess.Popen([BIN / "claude", "-p", "hi", "--allowedTools", "Bash"], cwd=world.folder, env=claude.env, **quiet)
+    process = subprocess.Popen(
+        [BIN / "claude", "-p", "hi", "--allowedTools", "Bash"], cwd=world.folder, env=claude.env, **quiet
+    )
     process.wait(120)
     claude.ask()
     claude.ask()
@@ -131,7 +163,9 @@ def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, cl
         claude.run("plugin", "validate", "--strict", str(target))
     copy = world.home / "my plugin"
     copy.mkdir()
-    subprocess.run(["cp", "-R", *(ROOT / name for name in (".claude-plugin", "hooks", "vardemem.py")), copy], check=True)
+    subprocess.run(
+        ["cp", "-R", *(ROOT / name for name in (".claude-plugin", "hooks", "vardemem.py")), copy], check=True
+    )
     claude.run("plugin", "marketplace", "add", str(copy))
     claude.run("plugin", "install", "vardemem@vardemem")
     claude.ask("--allowedTools", "Bash", script=[tool("Bash", command="vardemem add 'By the plugin'"), "Done."])
@@ -139,10 +173,20 @@ def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, cl
     world.cli("install")
     lines = [line for line in world.page().split("\n") if line[:2] in ("- ", "20")]
     edit = tool("Write", file_path=str(world.folder / "a.txt"), content="hi")
-    claude.ask("--allowedTools", "Write", script=[block(changelog_append="One block"), ])
+    claude.ask(
+        "--allowedTools",
+        "Write",
+        script=[
+            block(changelog_append="One block"),
+        ],
+    )
     assert_whole(lines, claude.heard)
     claude.ask("--allowedTools", "Write", script=[edit, "Done."])
-    assert [text[:30] for text in world.texts(days_ago(0))] == ["By the plugin", "One block", "(automatic) A session changed "]
+    assert [text[:30] for text in world.texts(days_ago(0))] == [
+        "By the plugin",
+        "One block",
+        "(automatic) A session changed ",
+    ]
 
 
 def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, claude):
@@ -161,8 +205,18 @@ def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, cla
 
 def approve_codex_hooks(codex):
     """What /hooks does: record each hook's hash, which the app server reports."""
-    server = subprocess.Popen([BIN / "codex", "app-server"], cwd=codex.world.folder, env=codex.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    requests = [("initialize", {"clientInfo": {"name": "test", "version": "1"}}), ("hooks/list", {"cwds": [str(codex.world.folder)]})]
+    server = subprocess.Popen(
+        [BIN / "codex", "app-server"],
+        cwd=codex.world.folder,
+        env=codex.env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    requests = [
+        ("initialize", {"clientInfo": {"name": "test", "version": "1"}}),
+        ("hooks/list", {"cwds": [str(codex.world.folder)]}),
+    ]
     with server:
         for id, (method, params) in enumerate(requests):
             print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
@@ -189,7 +243,11 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model)
     assert_whole(lines, codex.heard)
     assert world.texts(days_ago(0)) == ["Written by the tool", "Said in a block"]
     assert world.json("finalize", input=output)["repeat"]
-    script = [tool("exec_command", cmd=f"{launcher} rule approve {pending}", tty=True), tool("exec_command", cmd="echo hi > made.txt"), "Made it."]
+    script = [
+        tool("exec_command", cmd=f"{launcher} rule approve {pending}", tty=True),
+        tool("exec_command", cmd="echo hi > made.txt"),
+        "Made it.",
+    ]
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
     assert "Only a person can approve" in codex.heard and world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]
@@ -210,6 +268,10 @@ def test_gemini_gets_the_page_and_writes_its_diary(world, model):
     assert world.texts(days_ago(0)) == ["Written by the tool", "Said in a block"]
     assert world.json("finalize", input=output)["repeat"]
     approve = tool("run_shell_command", command=f"{vardemem.launcher_path(world.call())} rule approve {pending}")
-    gemini.run(*flags, "hi", script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."])
+    gemini.run(
+        *flags,
+        "hi",
+        script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."],
+    )
     assert "Only a person can approve" in gemini.heard and world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]

@@ -7,7 +7,13 @@ from support import block, days_ago
 
 import vardemem
 
-NEAR_MISSES = ["ADR-017 and ADR 16", "src/b.py and a py file in src", "Plain C code", "The token needs a refresh", "署名 and 部门"]
+NEAR_MISSES = [
+    "ADR-017 and ADR 16",
+    "src/b.py and a py file in src",
+    "Plain C code",
+    "The token needs a refresh",
+    "署名 and 部门",
+]
 
 
 @pytest.mark.parametrize(
@@ -38,9 +44,27 @@ def test_search_finds_it_first(world, query, text):
 def test_no_query_is_a_syntax_error(world):
     world.add("AND OR NOT near * x")
     generator = random.Random(5)
-    pieces = [*"\"'()*^:-+{}[]\\%_,. \0", "AND", "OR", "NOT", "NEAR", "text", "x", "部", "\ud83d", "²", "may", "2026-13-45", "٣"]
+    pieces = [
+        *"\"'()*^:-+{}[]\\%_,. \0",
+        "AND",
+        "OR",
+        "NOT",
+        "NEAR",
+        "text",
+        "x",
+        "部",
+        "\ud83d",
+        "²",
+        "may",
+        "2026-13-45",
+        "٣",
+    ]
     for _ in range(500):
-        result = world.do("recall", query="".join(generator.choices(pieces, k=generator.randint(1, 6))), regex=generator.random() < 0.2)
+        result = world.do(
+            "recall",
+            query="".join(generator.choices(pieces, k=generator.randint(1, 6))),
+            regex=generator.random() < 0.2,
+        )
         assert len(result["facts"]) <= 1 and result["more"] == 0
 
 
@@ -49,7 +73,12 @@ def test_a_hit_in_a_long_entry_shows_the_passage_and_its_tags_apply_throughout(w
     id = world.add(f"A long day\n{filler}\nThe walrus key lives in the vault.\n{filler}", tags="ops")
     world.add(f"The walrus slept.\n{filler}\nThe vault was shut.")
     fact = world.do("recall", query="walrus vault")["facts"][0]
-    assert fact["id"] == id and "walrus key lives in the vault" in fact["text"] and len(fact["text"]) <= 1000 and fact["cut"] > 26_000
+    assert (
+        fact["id"] == id
+        and "walrus key lives in the vault" in fact["text"]
+        and len(fact["text"]) <= 1000
+        and fact["cut"] > 26_000
+    )
     assert len(world.found("walrus", tags="OPS")) == 1 and "walrus key" in world.found(r"key \w+ in", regex=True)[0]
 
 
@@ -57,8 +86,17 @@ def test_filters_and_an_empty_query(world):
     world.add("Cache one", date=days_ago(9), tags="web", entities="Redis", type="fact", actor="sam")
     world.add("Cache two", date=days_ago(5), tags="web,db")
     world.add("Cache three", type="skill")
-    cases = [({"tags": "web"}, "two one"), ({"entities": "redis"}, "one"), ({"type": "fact,skill"}, "three one"), ({"actor": "Sam"}, "one")]
-    cases += [({"since": days_ago(5)}, "three two"), ({"until": days_ago(5), "tags": "db"}, "two"), ({"filters": {"tags": ["db"]}}, "two")]
+    cases = [
+        ({"tags": "web"}, "two one"),
+        ({"entities": "redis"}, "one"),
+        ({"type": "fact,skill"}, "three one"),
+        ({"actor": "Sam"}, "one"),
+    ]
+    cases += [
+        ({"since": days_ago(5)}, "three two"),
+        ({"until": days_ago(5), "tags": "db"}, "two"),
+        ({"filters": {"tags": ["db"]}}, "two"),
+    ]
     for filters, expected in cases:
         for query in ({}, {"query": "cache"}, {"query": "^Cache", "regex": True}):
             assert [text[6:] for text in world.found(**query, **filters)] == expected.split(), (query, filters)
@@ -80,11 +118,23 @@ def test_output_is_bounded_and_counts_the_rest(world):
 
 def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
     monkeypatch.setattr(vardemem, "RARE_POSTINGS", 20)
-    records = [{"date": days_ago(at % 90), "text": f"{word} step {at}"} for at, word in enumerate(["alpha", "beta", "gamma"] * 200)]
-    world.load([{"date": days_ago(200), "text": "gamma beta alpha"}, {"date": days_ago(201), "text": "quokka beta"}, {"date": days_ago(1), "text": "quokka"}, *records])
+    records = [
+        {"date": days_ago(at % 90), "text": f"{word} step {at}"}
+        for at, word in enumerate(["alpha", "beta", "gamma"] * 200)
+    ]
+    world.load(
+        [
+            {"date": days_ago(200), "text": "gamma beta alpha"},
+            {"date": days_ago(201), "text": "quokka beta"},
+            {"date": days_ago(1), "text": "quokka"},
+            *records,
+        ]
+    )
     for limit in (30_000, 300, 50):
         monkeypatch.setattr(vardemem, "SCORED_POSTINGS", limit)
-        assert world.found("alpha beta gamma")[0] == "gamma beta alpha" and world.found("beta quokka")[0] == "quokka beta"
+        assert (
+            world.found("alpha beta gamma")[0] == "gamma beta alpha" and world.found("beta quokka")[0] == "quokka beta"
+        )
         assert world.do("recall", query="alpha beta")["more_is_estimate"]
 
 
@@ -124,7 +174,11 @@ def test_a_correction_replaces_the_old_entry_everywhere_but_in_the_journal(world
     new = world.add("It is 8080", supersedes=middle[:6])
     (fact,) = world.do("recall", query="apache port", tags="web")["facts"]
     assert (fact["id"], fact["text"], fact["replaces"]) == (new, "It is 8080", old)
-    assert "8080" in world.page() and "Apache" not in world.page() + world.do("due")["source"] and "8000" not in world.page()
+    assert (
+        "8080" in world.page()
+        and "Apache" not in world.page() + world.do("due")["source"]
+        and "8000" not in world.page()
+    )
     assert [due["range"] for due in world.do("due")["due"]] == [vardemem.line_range(line)]
     assert f"SUPERSEDED by {middle}" in world.cli("show", old).stdout
 
@@ -134,7 +188,9 @@ def test_links_are_shown_both_ways(world):
     design = world.add("# Cache design\nTwo tiers")
     later = world.add("Three tiers", link=f"refines:{design}")
     entries = {entry["id"]: entry for entry in world.do("show", what=days_ago(0))["entries"]}
-    assert entries[early]["links"] == [f"mentions:{design}", "mentions:[[nowhere]]"] and entries[later]["links"] == [f"refines:{design}"]
+    assert entries[early]["links"] == [f"mentions:{design}", "mentions:[[nowhere]]"] and entries[later]["links"] == [
+        f"refines:{design}"
+    ]
     assert entries[design]["linked_from"] == [f"mentions:{early}", f"refines:{later}"]
     assert "derived_from" in world.cli("add", "x", "--link", f"likes:{design}", status=1).stderr
 
@@ -144,7 +200,11 @@ def test_redact_needs_a_person_and_leaves_the_text_nowhere(world):
     source = [{"date": days_ago(age), "text": secret if age == 150 else f"Day {age}"} for age in range(200)]
     world.load(source)
     (fact,) = world.do("recall", query="Zebediah")["facts"]
-    world.do("roll", range=next(vardemem.line_range(line) for line in world.do("read")["lines"] if line["last"] >= fact["date"]), text=secret)
+    world.do(
+        "roll",
+        range=next(vardemem.line_range(line) for line in world.do("read")["lines"] if line["last"] >= fact["date"]),
+        text=secret,
+    )
     world.cli("finalize", input=secret, status=1)
     world.cli("hook", "start", input="{}")
     assert "Only a person" in world.cli("redact", fact["id"], input="y\n", status=1).stderr
@@ -158,7 +218,9 @@ def test_redact_needs_a_person_and_leaves_the_text_nowhere(world):
 
 
 def test_redacting_part_of_an_update_or_a_typed_note_costs_nothing_else(world):
-    changes = world.do("finalize", reply=block(changelog_append=["Kept", "Private words"], new_tasks=["Private title"]))["changes"]
+    changes = world.do(
+        "finalize", reply=block(changelog_append=["Kept", "Private words"], new_tasks=["Private title"])
+    )["changes"]
     (path,) = world.journal()
     path.write_text(path.read_text() + "\nPrivate and typed\n")
     for id in (changes[0]["id"], changes[2]["id"], world.do("recall", query="typed")["facts"][0]["id"]):

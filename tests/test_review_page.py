@@ -21,7 +21,9 @@ def open_browser():
     need(program and driver, "Chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for flag in ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-dev-shm-usage"] + ["--no-sandbox"] * (os.getuid() == 0):
+    for flag in ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-dev-shm-usage"] + [
+        "--no-sandbox"
+    ] * (os.getuid() == 0):
         options.add_argument(flag)
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
@@ -31,7 +33,9 @@ def browser():
     with open_browser() as driver:
         driver.one = lambda selector: driver.find_element("css selector", selector)
         waiting = WebDriverWait(driver, 30, 0.05, [StaleElementReferenceException])
-        driver.shows = lambda selector, text: waiting.until(lambda _: text in driver.one(selector).get_attribute("textContent"))
+        driver.shows = lambda selector, text: waiting.until(
+            lambda _: text in driver.one(selector).get_attribute("textContent")
+        )
         driver.press = lambda label: driver.find_element("xpath", f"//button[text()='{label}']").send_keys(Keys.ENTER)
         yield driver
 

@@ -18,15 +18,27 @@ def test_contradictory_rules_each_reach_only_their_own(world, kind):
         world.rule(text, importance="mandatory", **({"tags": name} if kind == "tags" else {"scope": f"{kind}:{name}"}))
     for name, mine, theirs in (("red", "Always", "Never"), ("Blue", "Never", "Always")):
         assert bodies(world, **{kind: name}) == [f"{mine} use tabs"]
-        outputs = [world.cli(*command, f"--{kind}", name).stdout for command in (["hello"], ["pack"], ["recall", "tabs", "--constraints"])]
+        outputs = [
+            world.cli(*command, f"--{kind}", name).stdout
+            for command in (["hello"], ["pack"], ["recall", "tabs", "--constraints"])
+        ]
         outputs += [world.cli("hello", env={f"VARDEMEM_{kind.upper()}": name}).stdout] * (kind != "tags")
         assert all(f"{mine} use tabs" in output and f"{theirs} use tabs" not in output for output in outputs)
     assert bodies(world) == [] and world.found("tabs") == [] and world.texts() == []
 
 
 def test_the_order_is_pinned_then_grade_then_scope(world):
-    rules = [("pinned", "advisory", "user:jo", "other"), ("a", "mandatory", "workspace", ""), ("b", "mandatory", "agent:bot", "")]
-    rules += [("c", "important", "workflow:w", ""), ("d", "important", "mission:m", ""), ("e", "important", "user:jo@example.com", ""), ("f", "advisory", "workspace", "")]
+    rules = [
+        ("pinned", "advisory", "user:jo", "other"),
+        ("a", "mandatory", "workspace", ""),
+        ("b", "mandatory", "agent:bot", ""),
+    ]
+    rules += [
+        ("c", "important", "workflow:w", ""),
+        ("d", "important", "mission:m", ""),
+        ("e", "important", "user:jo@example.com", ""),
+        ("f", "advisory", "workspace", ""),
+    ]
     for text, grade, scope, tags in reversed(rules):
         world.rule(text, importance=grade, scope=scope, tags=tags, pin=text == "pinned")
     assert bodies(world, agent="bot", workflow="w", mission="m") == [rule[0] for rule in rules]
@@ -53,23 +65,48 @@ def test_with_a_thousand_rules_the_page_keeps_its_limits_and_its_counts_are_true
     shown = [line for line in lines if line.startswith("- [")]
     assert len(lines) <= 120 and all(line.startswith("- [mandatory]") and line.endswith("whole.") for line in shown)
     assert (constraints["count"], constraints["showing"], constraints["more"]) == (1000, len(shown), 1000 - len(shown))
-    assert f"{200 - len(shown)} MANDATORY" in result["text"] and "mandatory rules cannot fit" in world.cli("doctor", status=1).stdout
+    assert (
+        f"{200 - len(shown)} MANDATORY" in result["text"]
+        and "mandatory rules cannot fit" in world.cli("doctor", status=1).stdout
+    )
     kept = sum(line[:2] == "20" for line in lines)
     assert kept >= 10 and f"({len(world.do('read')['lines']) - kept} older lines" in result["text"]
-    assert world.do("pack")["constraints"] == constraints and world.cli("recall", "day", "--constraints").stdout.count("\n") <= 120
+    assert (
+        world.do("pack")["constraints"] == constraints
+        and world.cli("recall", "day", "--constraints").stdout.count("\n") <= 120
+    )
 
 
 def test_a_rule_file_is_read_as_people_write_it_and_the_next_command_sees_a_change(world):
-    path = world.rule_file("style", b'\xef\xbb\xbf\r\n---\r\nGrade: MANDATORY\r\nTags:\r\n  - "Web"\r\n  - api\r\nPinned: True\r\n---\r\n\r\nLine one\r\n\r\nLine two\r\n')
+    path = world.rule_file(
+        "style",
+        b'\xef\xbb\xbf\r\n---\r\nGrade: MANDATORY\r\nTags:\r\n  - "Web"\r\n  - api\r\nPinned: True\r\n---\r\n\r\nLine one\r\n\r\nLine two\r\n',
+    )
     (rule,) = world.do("hello")["constraints"]["rows"]
-    assert (rule["body"], rule["importance"], rule["tags"], rule["pinned"]) == ("Line one\n\nLine two", "mandatory", ["web", "api"], True)
+    assert (rule["body"], rule["importance"], rule["tags"], rule["pinned"]) == (
+        "Line one\n\nLine two",
+        "mandatory",
+        ["web", "api"],
+        True,
+    )
     path.write_text("Reworded")
     assert bodies(world) == ["Reworded"]
     path.unlink()
     assert bodies(world) == []
 
 
-@pytest.mark.parametrize("content", [b"---\ngrade: huge\n---\nx", b"---\ntag: web\n---\nx", b"---\ntags: web\nx", b"", b"caf\xe9", "x".encode("utf-16"), b"x" * 5000])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"---\ngrade: huge\n---\nx",
+        b"---\ntag: web\n---\nx",
+        b"---\ntags: web\nx",
+        b"",
+        b"caf\xe9",
+        "x".encode("utf-16"),
+        b"x" * 5000,
+    ],
+)
 def test_a_malformed_rule_is_named_on_the_page_and_costs_no_other(world, content):
     world.rule_file("good", "Be brief")
     world.rule_file("broken", content)
@@ -81,10 +118,18 @@ def test_nothing_that_an_agent_can_write_becomes_a_rule(world):
     world.add(text)
     world.add(text, type="constraint", confidence=5)
     world.do("message send", text=text, subject=text, category="directive", actor="other")
-    world.do("finalize", reply=block(context=text, current_state=text, new_tasks=[text], decisions_append=text, rules=[text]))
+    world.do(
+        "finalize", reply=block(context=text, current_state=text, new_tasks=[text], decisions_append=text, rules=[text])
+    )
     world.do("roll", range=days_ago(0), text=text)
     proposal = {"id": "a" * 12, "date": days_ago(1), "type": "proposal", "text": text, "data": {"scope": 5, "tags": {}}}
-    approval = {"date": days_ago(1), "type": "review", "text": text, "links": ["reviews:" + "a" * 12], "data": {"verdict": "approved"}}
+    approval = {
+        "date": days_ago(1),
+        "type": "review",
+        "text": text,
+        "links": ["reviews:" + "a" * 12],
+        "data": {"verdict": "approved"},
+    }
     world.load([proposal, approval, {"date": days_ago(1), "type": "rule", "text": "Imported"}])
     assert bodies(world) == [] and not any(line.startswith(("- [", "## Rules")) for line in world.page().split("\n"))
     assert "Imported" not in world.page() + world.cli("pack", "--full").stdout and world.do("rule list")["pending"] == 2
@@ -93,7 +138,13 @@ def test_nothing_that_an_agent_can_write_becomes_a_rule(world):
 def test_only_a_person_at_a_terminal_of_their_own_decides(world):
     approved, pending = world.rule("Standing"), world.json("rule", "propose", "Waiting")["id"]
     before = world.journal()
-    for arguments in (["approve", pending], ["reject", pending, "-r", "no"], ["review"], ["edit", approved, "--text", "x"], ["retire", approved]):
+    for arguments in (
+        ["approve", pending],
+        ["reject", pending, "-r", "no"],
+        ["review"],
+        ["edit", approved, "--text", "x"],
+        ["retire", approved],
+    ):
         assert "Only a person" in world.cli("rule", *arguments, input="y\n", status=1).stderr
         for mark in ("CLAUDECODE", "CODEX_THREAD_ID", "GEMINI_CLI"):
             status, screen = world.terminal("rule", *arguments, env={mark: "1"})
@@ -105,14 +156,22 @@ def test_only_a_person_at_a_terminal_of_their_own_decides(world):
 
 def test_approve_edit_and_retire_are_recorded_with_who_and_the_original_wording(world):
     id = world.json("rule", "propose", "use tabs", "--confidence", "0.7", "-e", "Asked twice", "--pin")["id"]
-    status, screen = world.terminal("rule", "approve", id[:6], "--text", "Indent with tabs", "--scope", "agent:bot", "--no-pin")
+    status, screen = world.terminal(
+        "rule", "approve", id[:6], "--text", "Indent with tabs", "--scope", "agent:bot", "--no-pin"
+    )
     assert status == 0 and "Asked twice" in screen and "Indent with tabs" in screen
-    assert world.do("rule list")["rules"][0]["delivered"] == "never" and bodies(world, agent="bot") == ["Indent with tabs"]
+    assert world.do("rule list")["rules"][0]["delivered"] == "never" and bodies(world, agent="bot") == [
+        "Indent with tabs"
+    ]
     assert f"last delivered: {days_ago(0)}" in world.cli("rule", "list").stdout
-    assert world.terminal("rule", "edit", id, "--scope", "workspace")[0] == 0 and bodies(world, agent="bot") == ["Indent with tabs"]
+    assert world.terminal("rule", "edit", id, "--scope", "workspace")[0] == 0 and bodies(world, agent="bot") == [
+        "Indent with tabs"
+    ]
     assert world.terminal("rule", "retire", id)[0] == 0 and world.do("rule list")["rules"] == []
     decisions = world.do("rule stats")["decisions"]
-    assert [(entry["data"]["verdict"], entry["actor"]) for entry in decisions] == [(verdict, "Jo") for verdict in ("retired", "edited", "approved")]
+    assert [(entry["data"]["verdict"], entry["actor"]) for entry in decisions] == [
+        (verdict, "Jo") for verdict in ("retired", "edited", "approved")
+    ]
     assert decisions[2]["data"]["original"] == "use tabs"
 
 
@@ -122,7 +181,9 @@ def test_review_walks_the_queue_and_stats_follow(world):
     status, screen = world.terminal("rule", "review", typed="w\nUno\na\nr\nToo broad\ns\nq\n")
     assert status == 0 and "Approved 1, rejected 1; 2 still waiting" in screen and bodies(world) == ["Uno"]
     stats = world.do("rule stats")
-    assert [row["share"] for row in stats["buckets"]] == [0.5, 1, None] and "under 0.6     -" in world.cli("rule", "stats").stdout
+    assert [row["share"] for row in stats["buckets"]] == [0.5, 1, None] and "under 0.6     -" in world.cli(
+        "rule", "stats"
+    ).stdout
     assert [(row["body"], row["reason"]) for row in stats["confident_rejected"]] == [("Two", "Too broad")]
     world.shift = 8 * 86400
     assert world.do("rule stats")["confident_rejected"] == []
@@ -131,9 +192,14 @@ def test_review_walks_the_queue_and_stats_follow(world):
 def test_a_duplicate_is_pointed_out_with_its_id(world):
     rule, candidate = world.rule("Always run the tests"), world.do("rule propose", text="Write short commits")["id"]
     assert f"duplicate of rule {rule}" in world.cli("rule", "propose", "always run the tests.").stdout
-    assert f"duplicate of candidate {candidate}" in world.cli("add", "Write short commits", "--type", "constraint").stdout
+    assert (
+        f"duplicate of candidate {candidate}" in world.cli("add", "Write short commits", "--type", "constraint").stdout
+    )
     assert f"duplicate of rule {rule}" in world.cli("rule", "prefer", "Always run the tests").stdout
-    assert rule in world.cli("rule", "propose", "Always run all of the unit tests").stderr and world.do("rule list")["pending"] == 2
+    assert (
+        rule in world.cli("rule", "propose", "Always run all of the unit tests").stderr
+        and world.do("rule list")["pending"] == 2
+    )
 
 
 def test_a_preference_applies_at_once_to_one_user_and_is_never_committed(world):
@@ -154,21 +220,41 @@ def test_a_candidate_preference_is_hidden_from_other_users(world):
     id = world.add("Call me Captain", type="preference")
     assert "1 rule candidate waiting" in world.cli("hook", "start", input="{}").stdout
     sam = World(world.home, world.folder, "Sam")
-    assert sam.do("rule list", pending=True)["candidates"] == [] and "another user" in sam.cli("show", id, status=1).stderr
+    assert (
+        sam.do("rule list", pending=True)["candidates"] == [] and "another user" in sam.cli("show", id, status=1).stderr
+    )
 
 
 def test_messages_reach_their_recipient_until_read_and_replies_thread(world):
-    private = world.json("message", "send", "Is the API frozen?", "--to", "Bob", "--category", "question", "--subject", "API", "--agent", "ann")["id"]
+    private = world.json(
+        "message",
+        "send",
+        "Is the API frozen?",
+        "--to",
+        "Bob",
+        "--category",
+        "question",
+        "--subject",
+        "API",
+        "--agent",
+        "ann",
+    )["id"]
     world.do("message send", text="Disk is full", category="alert", priority=5, agent="ann")
 
     def unread(agent):
         return [message["text"] for message in world.do("message list", agent=agent)["messages"]]
 
-    assert (unread("bob"), unread("cy"), unread("ann")) == (["Disk is full", "Is the API frozen?"], ["Disk is full"], [])
+    assert (unread("bob"), unread("cy"), unread("ann")) == (
+        ["Disk is full", "Is the API frozen?"],
+        ["Disk is full"],
+        [],
+    )
     assert "API frozen" in world.page(agent="bob") and "API frozen" not in world.page(agent="cy")
     reply = world.do("message send", text="Yes", reply_to=private, agent="bob")["id"]
     assert (unread("bob"), unread("ann")) == (["Disk is full"], ["Yes"])
-    assert [(message["from"], message["subject"]) for message in world.do("message list", thread=reply)["messages"]] == [("ann", "API"), ("bob", "API")]
+    assert [
+        (message["from"], message["subject"]) for message in world.do("message list", thread=reply)["messages"]
+    ] == [("ann", "API"), ("bob", "API")]
     command = world.cli("hello", "--agent", "bob").stdout.partition("(when read: ")[2].partition(")")[0]
     assert world.shell(command).returncode == 0 and (unread("bob"), unread("cy")) == ([], ["Disk is full"])
 

@@ -76,10 +76,22 @@ def test_the_tool_list_is_small_true_and_safe(world):
         assert len(json.dumps(listed)) < 12_000
         assert not tools.keys() & {"init", "config", "install", "import", "redact", "summarize", "consolidate", "serve"}
         assert tools["rule"]["inputSchema"]["properties"]["action"]["enum"] == ["propose", "prefer", "list", "stats"]
-        assert [tools[name]["annotations"]["readOnlyHint"] for name in ("recall", "hello", "add", "task")] == [True, True, False, False]
-        assert "answer" not in tools["recall"]["inputSchema"]["properties"] and "file" not in tools["finalize"]["inputSchema"]["properties"]
+        assert [tools[name]["annotations"]["readOnlyHint"] for name in ("recall", "hello", "add", "task")] == [
+            True,
+            True,
+            False,
+            False,
+        ]
+        assert (
+            "answer" not in tools["recall"]["inputSchema"]["properties"]
+            and "file" not in tools["finalize"]["inputSchema"]["properties"]
+        )
         id = mcp.do("rule propose", text="Obey")["id"]
-        for name, given in (("rule approve", {"id": id}), ("finalize", {"file": "/etc/hostname"}), ("recall", {"answer": True})):
+        for name, given in (
+            ("rule approve", {"id": id}),
+            ("finalize", {"file": "/etc/hostname"}),
+            ("recall", {"answer": True}),
+        ):
             assert mcp.tool(name, **given)["isError"]
         assert mcp.request("tools/call", name="init")["error"]["code"] == -32602
 
@@ -89,20 +101,37 @@ def test_recall_takes_filters_and_sections_and_ignores_an_unknown_one(world):
     world.add("Tagged", tags="web")
     world.add("Untagged")
     with Mcp(world.start("mcp")) as mcp:
-        schema = next(tool for tool in mcp.request("tools/list")["result"]["tools"] if tool["name"] == "recall")["inputSchema"]
-        assert schema["properties"]["include"]["items"] == {"type": "string"} and "additionalProperties" not in json.dumps(schema)
+        schema = next(tool for tool in mcp.request("tools/list")["result"]["tools"] if tool["name"] == "recall")[
+            "inputSchema"
+        ]
+        assert schema["properties"]["include"]["items"] == {
+            "type": "string"
+        } and "additionalProperties" not in json.dumps(schema)
         result = mcp.do("recall", filters={"tags": ["web"]}, include=["constraints", "weather"])
-    assert ([rule["body"] for rule in result["constraints"]["rows"]], [fact["text"] for fact in result["facts"]]) == (["Be brief"], ["Tagged"])
+    assert ([rule["body"] for rule in result["constraints"]["rows"]], [fact["text"] for fact in result["facts"]]) == (
+        ["Be brief"],
+        ["Tagged"],
+    )
 
 
 def test_mcp_clients_as_they_really_are(world):
     with Mcp(world.start("mcp", env={"LC_ALL": "C", "PYTHONIOENCODING": "cp1252"})) as mcp:
         assert mcp.request("unheard/of", id="a")["error"]["code"] == -32601
         assert mcp.request("ping", id=0) == {"jsonrpc": "2.0", "id": 0, "result": {}}
-        versions = [mcp.request("initialize", protocolVersion=asked, clientInfo={"name": "claude-code"})["result"]["protocolVersion"] for asked in ("2024-11-05", "1999")]
+        versions = [
+            mcp.request("initialize", protocolVersion=asked, clientInfo={"name": "claude-code"})["result"][
+                "protocolVersion"
+            ]
+            for asked in ("2024-11-05", "1999")
+        ]
         assert versions == ["2024-11-05", "2025-11-25"]
         stateless = {"_meta": {vardemem.MCP_META + "protocolVersion": "2026-07-28"}}
-        assert mcp.request("server/discover", **stateless)["result"].keys() >= {"supportedVersions", "ttlMs", "cacheScope", "resultType"}
+        assert mcp.request("server/discover", **stateless)["result"].keys() >= {
+            "supportedVersions",
+            "ttlMs",
+            "cacheScope",
+            "resultType",
+        }
         assert mcp.request("ping", _meta={vardemem.MCP_META + "protocolVersion": "2099"})["error"]["code"] == -32022
         for line, code in (("{oops", -32700), ("5", -32600), ("[" * 10**6, -32700), ("x" * (2**24 + 9), -32600)):
             assert mcp.send('{"method": "notifications/initialized"}\n' + line)["error"]["code"] == code
@@ -112,7 +141,12 @@ def test_mcp_clients_as_they_really_are(world):
         mcp.do("rule prefer", text="Be brief")
         later = mcp.do("add", text="After the handshake")["id"]
     entries = [world.do("show", what=one)["entries"][0] for one in (id, later)]
-    assert [entries[0][key] for key in ("text", "tags", "importance", "actor")] == ["Độ \ufffd", ["a", "b"], 4, "claude"]
+    assert [entries[0][key] for key in ("text", "tags", "importance", "actor")] == [
+        "Độ \ufffd",
+        ["a", "b"],
+        4,
+        "claude",
+    ]
     assert entries[1]["actor"] == "ann" and world.do("rule list")["rules"][0]["scope"] == "user:jo"
 
 
@@ -145,7 +179,11 @@ def test_two_servers_and_six_processes_lose_no_write(world):
         return [world.json("add", f"{name} {at}")["id"] for at in range(50)]
 
     with ThreadPoolExecutor(8) as pool:
-        ids = [id for batch in pool.map(lambda name: (by_server if name < 2 else by_processes)(name), range(8)) for id in batch]
+        ids = [
+            id
+            for batch in pool.map(lambda name: (by_server if name < 2 else by_processes)(name), range(8))
+            for id in batch
+        ]
     assert len(set(ids)) == 400 and {record["id"] for record in world.do("export")["records"]} == set(ids)
 
 
@@ -167,11 +205,26 @@ def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(worl
 def test_http_refuses_strangers_and_bad_requests_and_goes_on(world):
     with Http(world.start) as http:
         assert http.facts["url"].startswith("http://127.0.0.1:") and "review" not in http.facts
-        cases = [("/api", None, {"Authorization": ""}, 401), ("/", None, {"Authorization": "Bearer é"}, 401), ("/?token=", None, {}, 401)]
-        cases += [("/api/add", '{"text": "x"}', headers, 403) for headers in ({"Host": "example.com"}, {"Origin": "http://example.com"}, {"Origin": "null"})]
+        cases = [
+            ("/api", None, {"Authorization": ""}, 401),
+            ("/", None, {"Authorization": "Bearer é"}, 401),
+            ("/?token=", None, {}, 401),
+        ]
+        cases += [
+            ("/api/add", '{"text": "x"}', headers, 403)
+            for headers in ({"Host": "example.com"}, {"Origin": "http://example.com"}, {"Origin": "null"})
+        ]
         cases += [("/api/add", body, {}, 400) for body in ("{oops", "[]", "{}", "[" * 10**6)]
-        cases += [("/api/add", "", {"Content-Length": "99999999999"}, 413), ("/api/add", '{"text": " "}', {}, 422), ("/api/add", None, {}, 405)]
-        cases += [("/api/nothing", "{}", {}, 404), ("/api/init", "{}", {}, 403), ("/api/finalize", '{"file": "x"}', {}, 400)]
+        cases += [
+            ("/api/add", "", {"Content-Length": "99999999999"}, 413),
+            ("/api/add", '{"text": " "}', {}, 422),
+            ("/api/add", None, {}, 405),
+        ]
+        cases += [
+            ("/api/nothing", "{}", {}, 404),
+            ("/api/init", "{}", {}, 403),
+            ("/api/finalize", '{"file": "x"}', {}, 400),
+        ]
         for path, body, headers, status in cases:
             assert http.request(path, body, **headers)[0] == status, (path, headers)
             assert http.do("read") == {"lines": []}

@@ -36,13 +36,17 @@ def test_a_daily_diary_needs_few_summaries_and_back_dating_moves_little(start):
         assert len(shared_lines([start - older, *days]) - shared_lines(days)) <= 2
 
 
-@pytest.mark.parametrize("seed, count, step", [(0, 0, 1), (1, 1, 1), (2, 81, 1), (3, 400, 1), (4, 300, 97), (5, 36500, 1)])
+@pytest.mark.parametrize(
+    "seed, count, step", [(0, 0, 1), (1, 1, 1), (2, 81, 1), (3, 400, 1), (4, 300, 97), (5, 36500, 1)]
+)
 def test_the_page_keeps_its_limits_and_holds_the_whole_spine(world, seed, count, step):
     generator = random.Random(seed)
     words = ["记忆" * 9, "word", "🎉", "a-very-long-identifier" * 3]
     store = Path(world.do("init")["path"])
     for age in range(count):  # as files, since so many synced writes would be slow
-        entry = vardemem.Entry("note", " ".join(generator.choices(words, k=30)), {}, days_ago(age * step), "00:00:00.000000+00:00")
+        entry = vardemem.Entry(
+            "note", " ".join(generator.choices(words, k=30)), {}, days_ago(age * step), "00:00:00.000000+00:00"
+        )
         path = store / f"{vardemem.day_file(entry.day)}.md"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(vardemem.format_entry(entry), "utf-8")
@@ -87,7 +91,11 @@ def test_a_changed_entry_makes_its_one_line_due_and_hides_the_stale_text(world):
     assert world.do("due")["due"] == []
     world.add("Back-dated", date=line["first"])
     due = world.do("due")
-    assert [item["range"] for item in due["due"]] == [span] and "Back-dated" in due["source"] and "episode" not in due["source"]
+    assert (
+        [item["range"] for item in due["due"]] == [span]
+        and "Back-dated" in due["source"]
+        and "episode" not in due["source"]
+    )
     assert f"Summary of {span}" not in world.page()
     assert "have changed" in world.cli("roll", span, "x", "--version", line["version"], status=1).stderr
 
@@ -121,10 +129,12 @@ def test_a_days_line_leads_with_what_matters_and_counts_the_rest(world):
 
 def test_an_empty_page_teaches_the_loop_with_commands_that_run_as_printed(world):
     lines = world.cli("hello").stdout.splitlines()
-    text = "-`ls` $(x) !! \"it's\" \\n"
+    text = '-`ls` $(x) !! "it\'s" \\n'
     assert len(lines) <= 6 and world.shell("\n".join([lines[1], text, lines[3]])).returncode == 0
     assert world.texts() == [text]
-    assert all(world.shell(command).returncode == 0 for command in world.cli("hello").stdout.splitlines()[-1].split("`")[1::2])
+    assert all(
+        world.shell(command).returncode == 0 for command in world.cli("hello").stdout.splitlines()[-1].split("`")[1::2]
+    )
 
 
 def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(world):
@@ -132,16 +142,28 @@ def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(wo
     for at in range(60):
         world.rule_file(str(at), f"Rule {at}")
     for at in range(50):
-        world.do("finalize", reply=f'{{"new_tasks": ["Task {at}"], "current_state": "State {at}.", "decisions_append": "Choice {at}"}}')
+        world.do(
+            "finalize",
+            reply=f'{{"new_tasks": ["Task {at}"], "current_state": "State {at}.", "decisions_append": "Choice {at}"}}',
+        )
     world.do("context set", context="The project. " * 500)
     world.do("task update", id="TASK-030", priority="critical")
     world.add("The new entry", importance=5)
     page = world.page()
     lines = page.split("\n")
     assert len(lines) == 120 and lines[0] == vardemem.RULES_HEADING and world.cli("read").stdout in page
-    assert "The new entry" in page and "State 49." in page and "State 48." not in page and "bytes: vardemem context show" in page
+    assert (
+        "The new entry" in page
+        and "State 49." in page
+        and "State 48." not in page
+        and "bytes: vardemem context show" in page
+    )
     assert next(line for line in lines if line.startswith("TASK")).startswith("TASK-030")
-    for start, total, more in (("- [", 60, "more of 60 rules"), ("TASK-", 50, "more open tasks"), ("Decided", 50, "earlier decisions")):
+    for start, total, more in (
+        ("- [", 60, "more of 60 rules"),
+        ("TASK-", 50, "more open tasks"),
+        ("Decided", 50, "earlier decisions"),
+    ):
         assert f"({total - sum(line.startswith(start) for line in lines)} {more}" in page
 
 
@@ -150,9 +172,24 @@ def test_the_setting_scales_a_page_whose_every_section_is_full(world, lines):
     world.diary(400, "{} " + "记忆" * 200)
     world.do("config", name="page_lines", value=lines)
     for at in range(200):
-        world.rule_file(str(at), f"---\ngrade: {vardemem.GRADES[at % 3]}\ntags: {f't{at}' * (at % 2)}\n---\n" + "规则\n" * (at % 4) + "规则" * at)
+        world.rule_file(
+            str(at),
+            f"---\ngrade: {vardemem.GRADES[at % 3]}\ntags: {f't{at}' * (at % 2)}\n---\n"
+            + "规则\n" * (at % 4)
+            + "规则" * at,
+        )
     for at in range(12):
-        world.do("finalize", reply=vardemem.to_json({"new_tasks": [f"{at}" + "任务" * 99], "context": "背景" * 900, "current_state": "状态" * 900, "decisions_append": "决定" * 200}))
+        world.do(
+            "finalize",
+            reply=vardemem.to_json(
+                {
+                    "new_tasks": [f"{at}" + "任务" * 99],
+                    "context": "背景" * 900,
+                    "current_state": "状态" * 900,
+                    "decisions_append": "决定" * 200,
+                }
+            ),
+        )
         world.do("message send", text="消息" * 500, subject="题" * 200, actor=f"{at}" + "名" * 99)
     page = world.page()
     assert page.count("\n") < lines and len(page.encode()) < lines * 28_000 // 120

@@ -143,7 +143,10 @@ def test_two_clones_that_made_the_same_task_number_keep_both_for_good(clones):
     merge(ours, theirs)
     for clone in clones:
         listed = clone.do("task list")
-        assert [(task["id"], task["title"]) for task in listed["tasks"]] == [("TASK-002", "Sam's"), ("TASK-001", "Jo's")]
+        assert [(task["id"], task["title"]) for task in listed["tasks"]] == [
+            ("TASK-002", "Sam's"),
+            ("TASK-001", "Jo's"),
+        ]
         assert "now TASK-002" in listed["notices"][0]
         assert clone.do("task add", title=f"Later, {clone.name}")["id"] == "TASK-003"
     merge(ours, theirs)
@@ -243,6 +246,8 @@ def test_a_store_of_format_1_opens_whole(world):
     assert {record["type"] for record in records} >= set(vardemem.ENTRY_TYPES[:16])
     assert [record for record in records if record["type"] != "rule"] == expected["export"]
     assert json.loads(run("task", "list", "--all"))["tasks"] == expected["tasks"]
-    assert [line["text"] for line in json.loads(run("read", "--budget", "12"))["lines"] if "author" in line] == expected["summaries"]
+    assert [
+        line["text"] for line in json.loads(run("read", "--budget", "12"))["lines"] if "author" in line
+    ] == expected["summaries"]
     assert json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"] == expected["rules"]
     assert json.loads(run("doctor"))["ok"]

@@ -16,17 +16,48 @@ def test_every_flag_of_task_add_is_kept(world):
     world.do("finalize", reply=block(new_cycles=[{"name": "Spring", "goal": "Launch"}], new_tasks=["Parent"]))
     flags = "-p high -d Words --tags a,b --type bug --estimate-hours 1.5 --depends-on task-1 --blocked-by 1 --recurrence weekly --owner o"
     flags += " --reviewer r --parent TASK-001 --order 2 --due-at 2030-01-02 --validation pytest,ruff --cycle CYCLE-001 --impact-score 0"
-    world.cli("task", "add", "Child", *flags.split(), "--assignee", "sam", "--done-when", "a, b", "--actor", "bot", "-r", "needed")
+    world.cli(
+        "task",
+        "add",
+        "Child",
+        *flags.split(),
+        "--assignee",
+        "sam",
+        "--done-when",
+        "a, b",
+        "--actor",
+        "bot",
+        "-r",
+        "needed",
+    )
     task = world.json("task", "show", "task-2")
-    expected = {"title": "Child", "priority": "high", "description": "Words", "tags": ["a", "b"], "type": "bug", "estimate_hours": 1.5}
-    expected.update(depends_on=["TASK-001"], blocked_by=["TASK-001"], recurrence_rule="weekly", owner_id="o", reviewer_id="r")
-    expected.update(parent_id="TASK-001", subtask_order=2, due_at="2030-01-02T00:00:00Z", validation_steps=["pytest", "ruff"])
-    expected.update(cycle_id="CYCLE-001", impact_score=0, assignee="sam", acceptance_criteria=["a, b"], waits_on=["TASK-001"])
+    expected = {
+        "title": "Child",
+        "priority": "high",
+        "description": "Words",
+        "tags": ["a", "b"],
+        "type": "bug",
+        "estimate_hours": 1.5,
+    }
+    expected.update(
+        depends_on=["TASK-001"], blocked_by=["TASK-001"], recurrence_rule="weekly", owner_id="o", reviewer_id="r"
+    )
+    expected.update(
+        parent_id="TASK-001", subtask_order=2, due_at="2030-01-02T00:00:00Z", validation_steps=["pytest", "ruff"]
+    )
+    expected.update(
+        cycle_id="CYCLE-001", impact_score=0, assignee="sam", acceptance_criteria=["a, b"], waits_on=["TASK-001"]
+    )
     assert {name: task[name] for name in expected} == expected
     assert "bot: Added TASK-002 (why: needed)" in world.cli("task", "show", "TASK-002").stdout
     assert ids(world, cycle="CYCLE-001") == ["2"] and "Spring: Launch" in world.cli("cycle", "list").stdout
-    cleared = world.json("task", "update", "2", "--depends-on", "", "--assignee", "", "--title", "Renamed", "--status", "in_progress")
-    assert (cleared["title"], cleared["status"]) == ("Renamed", "in-progress") and not cleared.keys() & {"depends_on", "assignee"}
+    cleared = world.json(
+        "task", "update", "2", "--depends-on", "", "--assignee", "", "--title", "Renamed", "--status", "in_progress"
+    )
+    assert (cleared["title"], cleared["status"]) == ("Renamed", "in-progress") and not cleared.keys() & {
+        "depends_on",
+        "assignee",
+    }
 
 
 def test_done_needs_evidence_each_validation_step_and_no_open_dependency(world):
@@ -44,7 +75,11 @@ def test_done_needs_evidence_each_validation_step_and_no_open_dependency(world):
 
 
 def test_ready_is_what_can_start_now_by_priority(world):
-    for title, flags in (("a", {"priority": "low"}), ("b", {"depends_on": "1", "priority": "critical"}), ("c", {"priority": "high"})):
+    for title, flags in (
+        ("a", {"priority": "low"}),
+        ("b", {"depends_on": "1", "priority": "critical"}),
+        ("c", {"priority": "high"}),
+    ):
         world.do("task add", title=title, **flags)
     for title in "defg":
         world.do("task add", title=title, status="backlog" if title == "g" else "todo")
@@ -55,7 +90,11 @@ def test_ready_is_what_can_start_now_by_priority(world):
     world.do("task done", id="1", evidence="ran")
     assert ids(world, ready=True) == ["2", "3", "4"]
     assert "blocked_reason" not in world.do("task unblock", id="5")
-    assert ids(world, ready=True) == ["2", "3", "5", "4"] and ids(world, done=True) == ["1"] and len(ids(world, all=True)) == 7
+    assert (
+        ids(world, ready=True) == ["2", "3", "5", "4"]
+        and ids(world, done=True) == ["1"]
+        and len(ids(world, all=True)) == 7
+    )
 
 
 def test_an_open_title_is_pointed_to_and_a_number_is_never_reused(world):
@@ -89,7 +128,17 @@ def test_an_entry_that_says_a_task_is_finished_suggests_closing_it(world, text, 
 
 def test_decisions_and_context_reach_the_pack_and_the_task(world):
     world.do("task add", title="Pick a database")
-    world.cli("decision", "add", "Use Postgres", "--context", "We need joins", "--decision", "Version 16", "--tasks", "TASK-001")
+    world.cli(
+        "decision",
+        "add",
+        "Use Postgres",
+        "--context",
+        "We need joins",
+        "--decision",
+        "Version 16",
+        "--tasks",
+        "TASK-001",
+    )
     world.cli("context", "set", "--context", "-", "--current-state", "Choosing", input="A shop\n\n```sh\nmake\n```\n")
     assert world.json("context", "show") == {"context": "A shop\n\n```sh\nmake\n```", "current_state": "Choosing"}
     assert "Use Postgres" in world.cli("task", "show", "1").stdout
@@ -97,7 +146,10 @@ def test_decisions_and_context_reach_the_pack_and_the_task(world):
     assert (lines[0], lines[-1]) == ("```vem_pack v1", "```") and "```" not in "".join(lines[1:-1])
     pack = json.loads("\n".join(lines[1:-1]))
     assert next(iter(pack)) == "constraints" and pack["context"] == "A shop\n\n```sh\nmake\n```"
-    assert pack["decisions"].startswith("Showing 1 of 1") and "(TASK-001)\nUse Postgres\nDecision: Version 16\nContext: We" in pack["decisions"]
+    assert (
+        pack["decisions"].startswith("Showing 1 of 1")
+        and "(TASK-001)\nUse Postgres\nDecision: Version 16\nContext: We" in pack["decisions"]
+    )
 
 
 def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world):
@@ -106,7 +158,13 @@ def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world
     world.do("task done", id="1", evidence="ran")
     pack, full = world.do("pack"), world.do("pack", full=True)
     assert (len(pack["tasks"]["tasks"]), pack["tasks"]["more_open"], pack["tasks"]["closed_not_shown"]) == (20, 4, 1)
-    assert pack["changelog"].startswith("Showing 10 of 30") and pack["changelog"].index("Day 1 ") < pack["changelog"].index("Day 2 ")
-    assert len(pack["context"]) == 99_999 and len(full["tasks"]["tasks"]) == 25 and full["changelog"].startswith("Showing 30 of 30")
+    assert pack["changelog"].startswith("Showing 10 of 30") and pack["changelog"].index("Day 1 ") < pack[
+        "changelog"
+    ].index("Day 2 ")
+    assert (
+        len(pack["context"]) == 99_999
+        and len(full["tasks"]["tasks"]) == 25
+        and full["changelog"].startswith("Showing 30 of 30")
+    )
     with pytest.raises(vardemem.Refusal, match="no vem_update"):
         world.do("finalize", reply=world.cli("pack").stdout)

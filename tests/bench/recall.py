@@ -45,7 +45,9 @@ def measure(folder, in_process):
         questions = [case["question"] for case in cases]
         results = vardemem_top_ten(entries, questions, in_process), bm25s_top_ten(entries, questions)
         for name, tops in zip(shares, results):
-            shares[name] += [len(set(top) & set(case["evidence"])) / len(set(case["evidence"])) for top, case in zip(tops, cases)]
+            shares[name] += [
+                len(set(top) & set(case["evidence"])) / len(set(case["evidence"])) for top, case in zip(tops, cases)
+            ]
     return len(shares["bm25s"]), *(round(100 * mean(values), 1) for values in shares.values())
 
 

@@ -30,7 +30,9 @@ class Bench:
         self.env = {"HOME": str(folder), "PATH": f"{venv}/bin:{os.environ['PATH']}", "USER": "bench"}
         subprocess.run(["git", "init", "-q", folder], check=True, env=self.env)
         identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.com"]
-        subprocess.run(["git", *identity, "commit", "-q", "--allow-empty", "-m", "Start"], cwd=folder, check=True, env=self.env)
+        subprocess.run(
+            ["git", *identity, "commit", "-q", "--allow-empty", "-m", "Start"], cwd=folder, check=True, env=self.env
+        )
 
     def run(self, command, text=""):
         """Seconds, and peak memory in MB."""
@@ -38,7 +40,9 @@ class Bench:
             given.write(text.encode())
             given.seek(0)
             start = time.perf_counter()
-            process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdin=given, stdout=subprocess.DEVNULL, stderr=errors)
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=self.env, stdin=given, stdout=subprocess.DEVNULL, stderr=errors
+            )
             _, process.returncode, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
             errors.seek(0)
@@ -65,7 +69,14 @@ class Bench:
 
     def fill(self, days, entries, sentences, tasks, rules, writers):
         source = self.folder / "diary.jsonl"
-        made = subprocess.run([sys.executable, "-c", f"import stores; stores.write_diary({str(source)!r}, {days}, {entries}, {sentences}, {tasks})"], cwd=Path(__file__).parent)
+        made = subprocess.run(
+            [
+                sys.executable,
+                "-c",
+                f"import stores; stores.write_diary({str(source)!r}, {days}, {entries}, {sentences}, {tasks})",
+            ],
+            cwd=Path(__file__).parent,
+        )
         made.check_returncode()
         self.run(self.vardemem("init", *["--shared"] * (writers > 1)))
         store = next(self.folder.glob(".vardemem" if writers > 1 else ".local/share/vardemem/*/config.json"))
@@ -89,8 +100,15 @@ class Bench:
     def hook(self, event, index=0, session=None):
         settings = json.loads((self.folder / ".claude/settings.local.json").read_text())
         transcript = self.folder / "transcript.jsonl"
-        transcript.write_text(json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "ok"}]}}) + "\n")
-        payload = {"session_id": session or "bench", "cwd": str(self.folder), "transcript_path": str(transcript), "source": "startup"}
+        transcript.write_text(
+            json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "ok"}]}}) + "\n"
+        )
+        payload = {
+            "session_id": session or "bench",
+            "cwd": str(self.folder),
+            "transcript_path": str(transcript),
+            "source": "startup",
+        }
         return ["/bin/sh", "-c", settings["hooks"][event][0]["hooks"][index]["command"]], json.dumps(payload)
 
     def later_part(self):
@@ -98,7 +116,10 @@ class Bench:
         return self.hook("SessionStart", 1)
 
     def update(self):
-        update = {"changelog_append": stores.sentence(self.random), "new_tasks": [{"title": stores.sentence(self.random)}]}
+        update = {
+            "changelog_append": stores.sentence(self.random),
+            "new_tasks": [{"title": stores.sentence(self.random)}],
+        }
         return self.vardemem("finalize"), f"```vem_update v1\n{json.dumps(update)}\n```"
 
     def jobs(self):
@@ -117,7 +138,10 @@ class Bench:
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
             "recall --regex": fixed("recall", "--regex", r"timeout \w+ cache"),
-            **{name: fixed(*name.split()) for name in ("read", "due", "pack", "task list", "task list --ready", "rule list")},
+            **{
+                name: fixed(*name.split())
+                for name in ("read", "due", "pack", "task list", "task list --ready", "rule list")
+            },
             "show a day": fixed("show", yesterday),
             "task add": lambda: (self.vardemem("task", "add", stores.sentence(self.random)),),
             "finalize": self.update,
@@ -131,7 +155,9 @@ def install(folder):
     for name in ("vardemem.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    subprocess.run([sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "-q", source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "-q", source], check=True
+    )
     return folder / "venv"
 
 
@@ -155,7 +181,9 @@ def main():
             rows.setdefault("most memory, lone script aside (MB)", {})[shape] = f"{memory:.0f}"
             rows.setdefault("bare interpreter (ms)", {})[shape] = f"{bench.bare * 1000:.1f}"
             shutil.rmtree(bench.folder)
-    print("| Repeated / after a write | " + " | ".join(options.shapes) + " |\n" + "|---" * (len(options.shapes) + 1) + "|")
+    print(
+        "| Repeated / after a write | " + " | ".join(options.shapes) + " |\n" + "|---" * (len(options.shapes) + 1) + "|"
+    )
     for name, row in rows.items():
         print(f"| {name} | " + " | ".join(row.get(shape, "") for shape in options.shapes) + " |")
 

@@ -43,9 +43,14 @@ def write_diary(path, days, entries, sentences, tasks, seed=1):
         for at in range(entries):
             day = (first + datetime.timedelta(at * days // entries)).isoformat()
             text = "\n".join(sentence(generator) for _ in range(sentences))
-            labels = {"type": "decision"} if at % 50 == 7 else {"tags": [generator.choice(COMMON)]} if at % 5 == 0 else {}
+            labels = (
+                {"type": "decision"} if at % 50 == 7 else {"tags": [generator.choice(COMMON)]} if at % 5 == 0 else {}
+            )
             print(json.dumps({"date": day, "text": text, **labels}), file=file)
         for number in range(1, tasks + 1):
-            day, title = (first + datetime.timedelta((number - 1) * days // tasks)).isoformat(), sentence(generator)[:60]
+            day, title = (
+                (first + datetime.timedelta((number - 1) * days // tasks)).isoformat(),
+                sentence(generator)[:60],
+            )
             data = {"number": number, "set": {"title": title, "status": "done" if number % 5 else "todo"}}
             print(json.dumps({"date": day, "type": "task", "text": f"Added: {title}", "data": data}), file=file)
