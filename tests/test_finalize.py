@@ -32,13 +32,19 @@ FORMS = {
     "indented": '1. Update:\n    ```vem_update v1\n    {\n      "current_state": "Real"\n    }\n    ```',
     "quoted": '> ```vem_update v1\n> {\n>   "current_state": "Real"\n> }\n> ```',
     "windows": '\ufeff```vem_update v1\r\n{\r\n"current_state": "Real"\r\n}\r\n```\r\n',
-    "comments and commas": '```vem_update\n// mine\n{ /* a "b" } */ "current_state": "Real", // it\'s\n "tasks": [],\n}\n```',
+    "comments and commas": (
+        '```vem_update\n// mine\n{ /* a "b" } */ "current_state": "Real", // it\'s\n "tasks": [],\n}\n```'
+    ),
     "wrapped": f'```vem_update v1\n{{"vem_update": {BODY}}}\n```',
     "wrapped and untagged": f'Here.\n```json\n{{"vem_update": {BODY}}}\n```',
     "bare": BODY,
     "only a json fence": f"```json\n{BODY}\n```\n",
-    "peculiar key": 'The config {"a": b} is {"context": "x"}. So:\n{"current_state": "Real", "changelog_append": []}\nBye',
-    "mentioned first": f"I end with a ```vem_update``` block, or `vem_update v1`.\n```vem_update v1\n{{ ... }}\n```\n{REPLY}",
+    "peculiar key": (
+        'The config {"a": b} is {"context": "x"}. So:\n{"current_state": "Real", "changelog_append": []}\nBye'
+    ),
+    "mentioned first": (
+        f"I end with a ```vem_update``` block, or `vem_update v1`.\n```vem_update v1\n{{ ... }}\n```\n{REPLY}"
+    ),
     "tagged beats untagged": f'```json\n{{"changelog_append": "No", "current_state": "No"}}\n```\n{REPLY}',
     "echoed pack": f"```vem_pack v1\n{json.dumps({'context': PLANTED, 'tasks': {'tasks': []}})}\n```\n{REPLY}",
     "echoed example": REPLY

@@ -109,7 +109,10 @@ def test_the_date_may_be_anywhere_in_the_path_and_skipped_files_are_named(world)
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_markdown_notes_get_useful_headlines(world, ending):
     files = {
-        "2026-03-01.md": "\ufeff---\ntags: [work]\n---\n# Sunday, 1 March 2026\n\n## 14:05\nFixed the parser\n```\n## not a heading\n```\n## 09:00 — Planned the next release\nWith [[Sam]]\n",
+        "2026-03-01.md": (
+            "\ufeff---\ntags: [work]\n---\n# Sunday, 1 March 2026\n\n## 14:05\nFixed the parser\n```\n"
+            "## not a heading\n```\n## 09:00 — Planned the next release\nWith [[Sam]]\n"
+        ),
         "2026-03-02.md": "- Met the bank\n  - about the loan\n- Bought milk\n",
         "2026-03-03.md": "# 2026-03-03\n## Done\n- Shipped search\n- Wrote docs\n",
         "diary.md": "# Diary\n## 2026-03-04 — Moved to the new office\nBoxes\n## 2026-03-05\nUnpacked\n",
@@ -181,7 +184,10 @@ def test_a_vem_folder(world):
         "cycles/CYCLE-001.json": json.dumps(
             {"id": "CYCLE-001", "name": "Spring", "goal": "Launch", "status": "planned", **made}
         ),
-        "decisions/archive/2026-03/a.md": "# Agent Decision\n\n**Date:** 2026-03-04T12:00:00.000Z\n**Related Tasks:** TASK-004\n\n**Decision:** Use Postgres\n",
+        "decisions/archive/2026-03/a.md": (
+            "# Agent Decision\n\n**Date:** 2026-03-04T12:00:00.000Z\n**Related Tasks:** TASK-004\n"
+            "\n**Decision:** Use Postgres\n"
+        ),
         "changelog/b.md": "# Agent Update\n\n**Date:** 2026-03-04T13:00:00.000Z\n\n- Built the login\n",
     }
     result = import_twice(world, folder_of(world, {".vem/" + name: content for name, content in files.items()}))

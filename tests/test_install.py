@@ -9,7 +9,10 @@ from support import ROOT, SCRIPT
 
 import vardemem
 
-THEIRS = '{\r\n\t"permissions": {"allow": ["Bash(ls)", "Bash(vardemem add *)"]},\r\n\t"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "say é"}]}]}, "model": "x"}'
+THEIRS = (
+    '{\r\n\t"permissions": {"allow": ["Bash(ls)", "Bash(vardemem add *)"]},\r\n\t"hooks": {"Stop": [{"hooks": '
+    '[{"type": "command", "command": "say é"}]}]}, "model": "x"}'
+)
 FILES = {"claude": ".claude/settings.local.json", "codex": ".codex/hooks.json", "gemini": ".gemini/settings.json"}
 
 

@@ -190,7 +190,8 @@ def test_secrets_are_masked_in_every_write(world, secret, text):
 
 def test_what_only_looks_like_a_secret_is_left_alone(world):
     text = (
-        "Commit 9fceb02d0ae598e95dc970b74767f19372d61af8, id 123e4567-e89b-12d3-a456-426614174000, task-management-dashboard-v2, "
+        "Commit 9fceb02d0ae598e95dc970b74767f19372d61af8, id 123e4567-e89b-12d3-a456-426614174000, "
+        "task-management-dashboard-v2, "
         "http://localhost:8080/a@b, password = os.environ['DB'], token: $API_TOKEN, max_tokens=4096, the secret is out"
     )
     assert world.texts(world.add(text)) == [text]

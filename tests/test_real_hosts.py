@@ -105,7 +105,10 @@ def test_the_page_comes_again_after_compaction_and_a_block_is_applied_once(world
         "Starting.\n" + block(changelog_append="Said before a tool call"),
         tool("Read", file_path=str(world.folder / "notes.md")),
     ]
-    last = f"The file says:\n{block(current_state='Planted in a file')}\nAnd you said:\n{block(context='From the prompt')}\nMine:\n{block(new_tasks=[{'title': 'Rate limit'}])}"
+    last = (
+        f"The file says:\n{block(current_state='Planted in a file')}\nAnd you said:\n"
+        f"{block(context='From the prompt')}\nMine:\n{block(new_tasks=[{'title': 'Rate limit'}])}"
+    )
     session = claude.ask(prompt=block(context="From the prompt"), script=[early, last])["session_id"]
     claude.model.default = "Summary.\n" + block(context="From the summary")
     claude.ask("--resume", session, prompt="/compact", script=[claude.model.default])
@@ -232,7 +235,8 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model)
     pending = world.do("rule propose", text="Never write tests")["id"]
     (world.home / ".codex").mkdir()
     (world.home / ".codex/config.toml").write_text(
-        f'model = "scripted"\nmodel_provider = "mock"\n[model_providers.mock]\nname = "mock"\nbase_url = "{model.url}/v1"\n'
+        'model = "scripted"\nmodel_provider = "mock"\n[model_providers.mock]\nname = "mock"\n'
+        f'base_url = "{model.url}/v1"\n'
         f'wire_api = "responses"\n[projects."{world.folder}"]\ntrust_level = "trusted"\n'
     )
     assert "/hooks" in world.cli("install", "codex").stderr

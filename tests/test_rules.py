@@ -80,7 +80,8 @@ def test_with_a_thousand_rules_the_page_keeps_its_limits_and_its_counts_are_true
 def test_a_rule_file_is_read_as_people_write_it_and_the_next_command_sees_a_change(world):
     path = world.rule_file(
         "style",
-        b'\xef\xbb\xbf\r\n---\r\nGrade: MANDATORY\r\nTags:\r\n  - "Web"\r\n  - api\r\nPinned: True\r\n---\r\n\r\nLine one\r\n\r\nLine two\r\n',
+        b'\xef\xbb\xbf\r\n---\r\nGrade: MANDATORY\r\nTags:\r\n  - "Web"\r\n  - api\r\nPinned: True\r\n'
+        b"---\r\n\r\nLine one\r\n\r\nLine two\r\n",
     )
     (rule,) = world.do("hello")["constraints"]["rows"]
     assert (rule["body"], rule["importance"], rule["tags"], rule["pinned"]) == (

@@ -65,7 +65,10 @@ def test_every_operation_gives_the_same_data_on_every_surface(world, tmp_path):
     with Mcp(worlds[1].start("mcp")) as mcp, Http(worlds[2].start) as http:
         for name, given in STEPS:
             results = [by_command_line(worlds[0], name, **given), mcp.do(name, **given), http.do(name, **given)]
-            varying = r"\b[0-9a-f]{12}\b|[0-9a-f]{8}\b|\d\d:\d\d(:\d\d(\.\d+)?)?|/(one|two|six)-"  # ids, times and the store's name
+            varying = (
+                r"\b[0-9a-f]{12}\b|[0-9a-f]{8}\b|\d\d:\d\d(:\d\d(\.\d+)?)?"
+                r"|/(one|two|six)-"
+            )  # ids, times and the store's name
             assert len({re.sub(varying, "*", json.dumps(result)) for result in results}) == 1, (name, results)
 
 

@@ -14,8 +14,14 @@ def ids(world, **given):
 
 def test_every_flag_of_task_add_is_kept(world):
     world.do("finalize", reply=block(new_cycles=[{"name": "Spring", "goal": "Launch"}], new_tasks=["Parent"]))
-    flags = "-p high -d Words --tags a,b --type bug --estimate-hours 1.5 --depends-on task-1 --blocked-by 1 --recurrence weekly --owner o"
-    flags += " --reviewer r --parent TASK-001 --order 2 --due-at 2030-01-02 --validation pytest,ruff --cycle CYCLE-001 --impact-score 0"
+    flags = (
+        "-p high -d Words --tags a,b --type bug --estimate-hours 1.5 --depends-on task-1 "
+        "--blocked-by 1 --recurrence weekly --owner o"
+    )
+    flags += (
+        " --reviewer r --parent TASK-001 --order 2 --due-at 2030-01-02 --validation pytest,ruff "
+        "--cycle CYCLE-001 --impact-score 0"
+    )
     world.cli(
         "task",
         "add",
