@@ -5895,26 +5895,26 @@ def page_warnings(call: Call) -> list[str]:
     return ["WARNING: " + warning for warning in warnings + [row[3] for row in renumbered(call.index)][:1]]
 
 
+def add_form(call: Call) -> str:
+    """The form of `add` that needs no quoting. Gemini would show its < escaped."""
+    form = "A headline; then what you did, decided and learnt, and what is next."
+    return f"{call.command} add '{form}'" if call.host == "gemini" else f"{call.command} add - <<'EOF'\n{form}\nEOF"
+
+
 def how_to(call: Call, spine: list[Data]) -> list[str]:
-    vardemem = call.command
     opening = (
-        "## To keep this memory"
-        if spine
-        else "## Nothing is recorded yet. Each session starts with this page, made from a diary that you keep"
+        "To keep this memory" if spine else "Nothing is recorded yet. Each session starts with a page of your diary"
     )
     tools = " (your sandbox cannot write it: use the vardemem MCP tools of the same names)" * (call.host == "codex")
-    form = "A headline; then what you did, decided and learnt, and what is next."
-    add = (
-        f"{vardemem} add '{form}'" if call.host == "gemini" else f"{vardemem} add - <<'EOF'\n{form}\nEOF"
-    )  # Gemini escapes <
-    finding = f"Search: `{vardemem} recall 'a question'`." + (
-        f" Read in full: `{vardemem} show {spine[-1]['last']}` (or an id, or A..B)." if spine else ""
-    )
-    rules = (
-        f" When the user states a lasting preference: `{vardemem} rule prefer 'their words'`. "
-        f"All commands: `{vardemem} help`."
-    )
-    return [f"{opening}{tools}. When you finish a piece of work, record it:", add, finding + rules]
+    commands = {
+        "Search": "recall 'a question'",
+        **({"Read a day, an id or A..B in full": f"show {spine[-1]['last']}"} if spine else {}),
+        "Note what is left to do": "task add 'a title'",
+        "When the user states a lasting preference": "rule prefer 'their words'",
+        "Decisions, state, rules and more": "help",
+    }
+    others = " ".join(f"{purpose}: `{call.command} {command}`." for purpose, command in commands.items())
+    return [f"## {opening}{tools}. When you finish a piece of work, record it:", add_form(call), others]
 
 
 def standing_lines(call: Call, spine: list[Data]) -> list[str]:
@@ -5922,7 +5922,9 @@ def standing_lines(call: Call, spine: list[Data]) -> list[str]:
     lines, whole = [], f"{call.command} context show"
     for kind, label, room in (("state", "Current state", 700), ("context", "Context", 400)):
         lines += [f"{label} ({entry.day}): {excerpt(entry.text, room, whole)}" for entry in call.index.latest(kind)]
-    for entry in call.index.entries(f"+type IN {sql_list(DIARY_TYPES)} AND {STANDS} ORDER BY n DESC LIMIT 1"):
+    newest = f"+type IN {sql_list(DIARY_TYPES)} AND {STANDS} AND weight >= ? ORDER BY n DESC LIMIT 1"
+    last = {entry.id: entry for weight in (1, 0) for entry in call.index.entries(newest, weight)}
+    for entry in last.values():  # an automatic entry does not hide the last that an agent wrote
         if one_line(entry.text) not in spine[-1]["text"]:
             by = clip(one_line(", " + entry.fields["actor"]), 50) if "actor" in entry.fields else ""
             lines.append(
@@ -6372,13 +6374,22 @@ class Session:
         """Write the automatic entry, if one is needed. Its id is fixed, so a second attempt adds nothing."""
         call, state = self.call, self.state
         if (work := self.unrecorded()) and call.store.settings["automatic_entry"] == "on":
-            reply = f"\nIts last reply began: {state['reply']}" if state["reply"] and not call.store.shared else ""
+            reply = f". Last reply: {state['reply']}" if state["reply"] and not call.store.shared else ""
             fields = {"automatic": True, "actor": state["actor"], "session": self.id}
             id = fingerprint(self.id, str(state["since"]))
             with call.locked():
                 if not call.index.entries("id = ?", id):
                     write(
-                        call, [Entry("note", f"(automatic) A session {work}{reply}", fields, *local_time(instant), id)]
+                        call,
+                        [
+                            Entry(
+                                "note",
+                                f"(automatic) {work[0].upper()}{work[1:]}{reply}",
+                                fields,
+                                *local_time(instant),
+                                id,
+                            )
+                        ],
                     )
         forget_note(call.store, self.name)
 
@@ -6601,7 +6612,7 @@ class Hook:
         asking = (
             f"vardemem: since its last diary entry this session has {work}. Record it for the next session, then stop."
         )
-        return f"{asking}\n{how_to(call, [])[1]}{rolling}"
+        return f"{asking}\n{add_form(call)}{rolling}"
 
     def stop(self) -> Data:
         call, remind = self.call, self.call.store.settings["remind"]

@@ -147,7 +147,7 @@ def test_an_unattended_session_is_never_interrupted_and_is_recorded_once(world):
         Session(world, "two").start()
     assert world.texts() == [
         "The first half",
-        "(automatic) A session changed late.py\nIts last reply began: All fixed now.",
+        "(automatic) Changed late.py. Last reply: All fixed now.",
     ]
 
 
@@ -157,7 +157,7 @@ def test_a_shared_store_gets_no_words_of_the_reply(world):
     session.edit()
     session.say("Private words")
     session.fire("SessionEnd")
-    assert world.texts() == ["(automatic) A session changed a.py"]
+    assert world.texts() == ["(automatic) Changed a.py"]
 
 
 def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):
@@ -171,7 +171,7 @@ def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):
     host.wait()
     with ThreadPoolExecutor() as pool:
         pages = list(pool.map(lambda id: Session(world, id).start().page, "abc"))
-    assert world.texts() == ["(automatic) A session changed dead.py"] and any("dead.py" in page for page in pages)
+    assert world.texts() == ["(automatic) Changed dead.py"] and any("dead.py" in page for page in pages)
 
 
 def test_the_agents_own_blocks_are_applied_exactly_once(world):

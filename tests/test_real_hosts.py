@@ -44,7 +44,7 @@ def test_claude_gets_a_full_page_whole_and_its_answer_is_unchanged(world, claude
     assert len(claude.model.requests) == 2
     assert_whole(lines, claude.heard)
     assert "persisted-output" not in claude.heard
-    assert world.texts(days_ago(0)) == ["(automatic) A session changed a.txt\nIts last reply began: The answer is 42."]
+    assert world.texts(days_ago(0)) == ["(automatic) Changed a.txt. Last reply: The answer is 42."]
 
 
 def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_next_page(world, claude):
@@ -157,7 +157,7 @@ def test_a_killed_claude_is_recorded_by_the_next_start_but_a_running_one_is_not(
     claude.ask()
     claude.ask()
     assert seen == [[]]
-    assert world.texts() == ["(automatic) A session changed made.txt"]
+    assert world.texts() == ["(automatic) Changed made.txt"]
 
 
 def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, claude):
@@ -188,7 +188,7 @@ def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, cl
     assert [text[:30] for text in world.texts(days_ago(0))] == [
         "By the plugin",
         "One block",
-        "(automatic) A session changed ",
+        "(automatic) Changed a.txt. Las",
     ]
 
 
@@ -254,7 +254,7 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model)
     ]
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
     assert "Only a person can approve" in codex.heard and world.do("rule list")["pending"] == 1
-    assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]
+    assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
 
 
 def test_gemini_gets_the_page_and_writes_its_diary(world, model):
@@ -278,4 +278,4 @@ def test_gemini_gets_the_page_and_writes_its_diary(world, model):
         script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."],
     )
     assert "Only a person can approve" in gemini.heard and world.do("rule list")["pending"] == 1
-    assert world.texts(days_ago(0))[2:] == ["(automatic) A session changed made.txt\nIts last reply began: Made it."]
+    assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]

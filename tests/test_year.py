@@ -1,0 +1,98 @@
+"""A simulated year through the hooks: two agents, updates, corrections, rules, skipped summaries and killed sessions.
+
+Run with -s to read the pages of one week, one month and one year.
+"""
+
+import datetime
+import json
+import random
+import subprocess
+
+from support import ROOT, block
+
+import vardemem
+
+WORK = [json.loads(line)["text"] for line in (ROOT / "examples/diary.jsonl").read_text().splitlines()]
+
+
+class Agent:
+    def __init__(self, world, host, id, pid):
+        self.world, self.host, self.id, self.pid = world, host, id, pid
+        self.transcript = world.home / "transcripts" / id
+        self.transcript.parent.mkdir(exist_ok=True)
+
+    def call(self):
+        self.world.shift += 60
+        call = self.world.call()
+        call.host, call.session, call.environ = self.host, self.id, {"CLAUDE_CODE_SESSION_ATTENDED": "1"}
+        return call
+
+    def do(self, operation, /, **given):
+        return vardemem.OPERATIONS[operation].run(self.call(), given)
+
+    def hook(self, event, part=1):
+        options = {"part": f"{part}/5", "pid": str(self.pid)}
+        output = vardemem.Hook(self.call(), event, {"transcript_path": str(self.transcript)}, options).run()
+        return output.get("hookSpecificOutput", {}).get("additionalContext", "")
+
+    def act(self, part):
+        moment = datetime.datetime.fromtimestamp(self.call().clock() / 10**6, datetime.timezone.utc)
+        row = {
+            "type": "assistant",
+            "timestamp": moment.isoformat(),
+            "message": {"id": moment.isoformat(), "content": [part]},
+        }
+        with self.transcript.open("a") as file:
+            print(json.dumps(row), file=file)
+
+    def work(self, generator, text):
+        """Edit a file, then record it in one of the ways that agents do, or fail to."""
+        self.act({"type": "tool_use", "name": "Edit", "input": {"file_path": f"src/{text.split()[-1].strip('.')}.py"}})
+        way, tasks = generator.random(), self.do("task list")["tasks"]
+        if way < 0.25:
+            finished = [{"id": task["id"], "status": "done", "evidence": "pytest"} for task in tasks[5:6]]
+            update = {
+                "changelog_append": text,
+                "current_state": f"Last: {text}",
+                "new_tasks": [generator.choice(WORK)[:60]],
+            }
+            self.act({"type": "text", "text": "Done.\n" + block(**update, tasks=finished)})
+        elif way < 0.7:
+            self.do("add", text=text, type="decision" if way < 0.28 else "note")
+        else:
+            self.act({"type": "text", "text": f"I have finished this: {text}"})
+        if self.hook("stop") and way < 0.9:
+            self.do("add", text=text)
+        for line in self.do("due")["due"][:3] if generator.random() < 0.3 else ():
+            self.do("roll", text=f"Summary of {line['range']}", **line)
+
+
+def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world):
+    generator, sessions = random.Random(6), []
+    with subprocess.Popen(["true"]) as gone:
+        world.rule("Never deploy on a Friday", importance="mandatory")
+    world.do("context set", context="Tideline, a booking service for a small ferry line")
+    fact = world.add("The staging database listens on port 5000", type="fact")
+    for day in range(1, 366):
+        world.shift = day * 86400
+        if day % 30 == 0:
+            fact = world.add(f"The staging database listens on port {5000 + day}", supersedes=fact)
+        for number in range(generator.randint(1, 3)):
+            agent = Agent(world, generator.choice(["claude", "codex"]), f"{day}-{number}", gone.pid)
+            sessions.append(agent.id)
+            assert "Never deploy" in agent.hook("start")
+            agent.work(generator, generator.choice(WORK))
+            if generator.random() < 0.9:
+                agent.hook("end")
+        if day in (7, 30, 365):
+            reader = Agent(world, "claude", f"reader-{day}", gone.pid)
+            reader.hook("start")
+            page = world.page(agent="codex")
+            print(f"\n\n=== Day {day} ===\n{page}")
+            assert page.count("\n") < 120 and page.startswith(vardemem.RULES_HEADING) and "WARNING" not in page
+            assert ("port 5000" in page) == (day == 7) and world.found("staging port 5000")[0].endswith(
+                str(5000 + day // 30 * 30)
+            )
+    diary = [record for record in world.do("export")["records"] if record["type"] in ("note", "decision")]
+    assert sorted(record["session"] for record in diary) == sorted(sessions)
+    assert sum("automatic" in record for record in diary) > 50 and len(world.do("due")["due"]) < 10
