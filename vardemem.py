@@ -127,6 +127,17 @@ def clip(text: str, limit: int) -> str:
     return (whole_words if len(whole_words) > len(start) * 0.8 else start) + "…"
 
 
+def clip_evenly(texts: Sequence[str], room: int) -> list[str]:
+    """Texts that take `room` bytes in all, with two between each and the next. Short ones leave room to the long."""
+    share = room
+    for count, length in enumerate(sorted(map(size, texts))):
+        share = (room + 2) // (len(texts) - count) - 2
+        if length > share:
+            break
+        room -= length + 2
+    return [clip(text, share) for text in texts]
+
+
 def excerpt(text: str, limit: int, command: str) -> str:
     """The start of a text on one line, with a count of what is cut and the command that shows it."""
     line = one_line(text)
@@ -729,6 +740,8 @@ def append_file(path: str, content: str) -> list[str]:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(handle)
+    if length and os.access(folder, os.W_OK):
+        os.utime(folder)  # as making a file does, which tells a running server
     return unsynced if length else [*unsynced, folder]
 
 
@@ -1372,6 +1385,7 @@ CREATE TABLE tally AS SELECT 0 AS passages;
 SEARCH_TABLE = """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(text, content = '', columnsize = 0, tokenize = 'porter unicode61 remove_diacritics 2')"""
 SCHEMA_VERSION = 1  # raise it whenever the schema or anything derived into it changes
+GLANCE_SECONDS = 1
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 STANDS = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 
@@ -1405,15 +1419,28 @@ def stamp_files(folder: str) -> dict[str, int]:
     return {name: stamp for name, stamp in stamps.items() if name[0] != "."} if hidden else stamps
 
 
-def scan_store(store: Store) -> dict[str, dict[str, int]]:
-    """The stamps of all files that the index is made from, by folder."""
-    folders = [*(os.path.join(store.root, name) for name in ("journal", "spine", "rules")), store.preferences]
-    scan = {}
+def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> dict[str, int]:
+    """For each folder that the index is made from, a number that changes whenever a file in it does.
+
+    Looking at ten years of files costs more than a search. So past the newest thousand, a server that looked a moment
+    ago, as `glances` records, trusts a folder whose own time is unchanged. Every append and rename changes that time.
+    """
+    journal = os.path.join(store.root, "journal")
+    folders = [journal, os.path.join(store.root, "spine"), os.path.join(store.root, "rules"), store.preferences]
+    stamps, days, now = {}, 0, time.monotonic()
     for folder in folders:
-        scan[folder] = stamp_files(folder)
-        if 0 in scan[folder].values() and folder.count("/") < store.root.count("/") + 20:
-            folders += [os.path.join(folder, name) for name, stamp in scan[folder].items() if not stamp]
-    return scan
+        old_days = days > 1000 and folder.startswith(journal)
+        changed = os.stat(folder).st_ctime_ns if old_days else 0
+        if folder in glances and glances[folder][0] == changed and now < glances[folder][1]:
+            stamps[folder] = glances[folder][2]
+            continue
+        files = stamp_files(folder)
+        stamps[folder], days = hash(tuple(files.values())), days + len(files) * folder.startswith(journal)
+        if 0 in files.values() and folder.count("/") < store.root.count("/") + 20:
+            folders += sorted((os.path.join(folder, name) for name, stamp in files.items() if not stamp), reverse=True)
+        elif old_days:
+            glances[folder] = (changed, now + GLANCE_SECONDS, stamps[folder])
+    return stamps
 
 
 def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[tuple[str, int, str]]]:
@@ -1658,8 +1685,9 @@ class Index:
     in memory: the answers are the same."""
 
     def __init__(
-        self, store: Store, patience: float, deadline: float, progress: Callable[[str, int, int], None]
+        self, store: Store, patience: float, deadline: float, progress: Callable[[str, int, int], None], glances: Data
     ) -> None:
+        self.glances = glances
         self.store, self.patience, self.deadline, self.progress = store, patience, deadline, progress
         self.path = os.path.join(store.root, "local", "index.sqlite")
         self.trouble: list[str] = []  # why the file on disk had to be given up
@@ -1709,7 +1737,7 @@ class Index:
             step(self)
 
     def catch_up(self) -> None:
-        stamps = {folder: hash(tuple(files.values())) for folder, files in scan_store(self.store).items()}
+        stamps = scan_store(self.store, self.glances)
         known = dict(self.db.execute("SELECT folder, stamp FROM folders"))
         if stamps == known:
             return
@@ -1804,6 +1832,7 @@ class Call:
         self.config_home = self.user_folder("XDG_CONFIG_HOME", ".config")
         self.names: dict[str, str] = {}  # the actor, and the current name in each scope
         self.notices: list[str] = []
+        self.glances: Data = {}  # what `scan_store` last saw; a server's requests share it
         self.progress: Callable[[str, int, int], None] = lambda what, done, total: None
         self._store: Store | None = None
         self._index: Index | None = None
@@ -1814,7 +1843,7 @@ class Call:
         """The same caller's next request, to a server."""
         call = Call(self.folder, self.home, self.environ, self.clock)
         call.named, call.host, call.session, call.command = self.named, self.host, self.session, self.command
-        call.names = dict(self.names)
+        call.names, call.glances = dict(self.names), self.glances
         return call
 
     def user_folder(self, variable: str, default: str) -> str:
@@ -1837,7 +1866,9 @@ class Call:
 
     @property
     def index(self) -> Index:
-        self._index = self._index or Index(self.store, min(self.patience, 2), self.deadline, self.progress)
+        self._index = self._index or Index(
+            self.store, min(self.patience, 2), self.deadline, self.progress, self.glances
+        )
         return self._index
 
     @property
@@ -2079,8 +2110,8 @@ def build_spine(index: Index, budget: int) -> list[Data]:
         elif line["days"] == 1:
             line.update(text=headlines[chosen[0]][0], written=True)
         else:
-            best = dict.fromkeys(clip(headlines[day][1], LINE_LIMIT // len(chosen) - 2) for day in chosen)
-            line.update(text="; ".join(best), written=False)
+            best = list(dict.fromkeys(headlines[day][1] for day in chosen))
+            line.update(text="; ".join(clip_evenly(best, LINE_LIMIT)), written=False)
     return lines
 
 
@@ -2130,13 +2161,7 @@ def range_source(call: Call, line: Data, limit: int = SOURCE_LIMIT) -> str:
     order = f"weight DESC, n & {2**DAY_SHIFT - 1}, n * 40503 >> {DAY_SHIFT} & 65535"  # equals are spread over the days
     rows = sorted(call.index.rows(f"SELECT n, day, text {where} ORDER BY {order} LIMIT ?", *rows_range, room // 70))
     texts = [f"{day} {one_line(text[:limit])}" for _, day, text in rows]
-    share = room
-    for count, length in enumerate(sorted(map(size, texts))):  # short entries leave their room to the long ones
-        share = room // (len(texts) - count) - 1
-        if length > share:
-            break
-        room -= length + 1
-    shown = [clip(text, share) for text in texts]
+    shown = clip_evenly(texts, room)
     if cut := total - sum(a == b for a, b in zip(shown, texts)):
         shown.append(f"({cut:,} of {total:,} entries are cut or left out: {call.command} show {line_range(line)})")
     return "\n".join(shown) or "(every entry of these days was corrected later)"
@@ -7349,6 +7374,7 @@ section { background: var(--card); border: 1px solid var(--line); border-radius:
 p { margin: .35rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
 form, .row { display: flex; flex-wrap: wrap; gap: .4rem; align-items: end; margin: .4rem 0 }
 label { display: grid; flex: 1; font-size: .8rem; color: var(--soft) } label:has(textarea) { flex-basis: 100% }
+label:has(select) { flex: none }
 input, textarea, select, button { font: 15px system-ui, sans-serif; color: var(--ink); background: var(--back);
   border: 1px solid var(--soft); border-radius: 5px; padding: .3rem .5rem; min-width: 0 }
 button { cursor: pointer } :focus-visible, [aria-pressed=true] { outline: 2px solid var(--ink); outline-offset: 1px }
@@ -7428,7 +7454,7 @@ function candidate(rule, rules) {
   const fields = {
     text: make("textarea", {value: rule.body, rows: 2}), scope: make("input", {value: rule.scope, size: 10}),
     tags: make("input", {value: rule.tags.join(", "), size: 8}), pin: choice(rule.pinned ? "yes" : "no", ["no", "yes"]),
-    importance: choice(rule.importance, ["mandatory", "important", "advisory"]),
+    grade: choice(rule.importance, ["mandatory", "important", "advisory"]),
     kind: choice(rule.kind, ["preference", "knowledge", "procedure"]),
   };
   const reason = make("input", {name: "reason"}), id = rule.id;

@@ -205,6 +205,25 @@ def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(worl
     assert do("recall", query="badger")["facts"] and do("add", text="Past midnight")["date"] == days_ago(-1)
 
 
+def test_a_server_that_spares_itself_the_oldest_files_still_sees_them_change(world, monkeypatch):
+    world.diary(1500)
+    first = world.call()
+
+    def found(word):
+        return len(vardemem.OPERATIONS["recall"].run(first.again(), {"query": word})["facts"])
+
+    monkeypatch.setattr(vardemem, "GLANCE_SECONDS", 3600)
+    assert found("walrus") == 0 and first.glances
+    world.add("A walrus", date=days_ago(1500))
+    assert found("walrus") == 1
+    path = min(world.journal())
+    monkeypatch.setattr(vardemem, "GLANCE_SECONDS", 0)
+    vardemem.replace_file(str(path), path.read_text().replace("walrus", "badger"))
+    assert found("badger") == 1
+    path.write_text(path.read_text().replace("badger", "otter"))
+    assert found("otter") == 1
+
+
 def test_http_refuses_strangers_and_bad_requests_and_goes_on(world):
     with Http(world.start) as http:
         assert http.facts["url"].startswith("http://127.0.0.1:") and "review" not in http.facts
