@@ -313,6 +313,9 @@ def find_day(text: str) -> str | None:
         if match := re.search(pattern, text.lower()):
             year, month, day = match.group(*order)
             return f"{int(year):04}-{month_number(month):02}-{int(day):02}"
+    if match := re.search(r"(?<!\d)(\d\d?)[-_/.](\d\d?)[-_/.](\d{4})(?!\d)", text):
+        low, high = sorted(map(int, match.group(1, 2)))
+        return f"{match[3]}-{low:02}-{high:02}" if high > 12 or low == high else None
     return None
 
 
@@ -836,6 +839,8 @@ class Project:
             return name
         name = read_optional(f"{self.records}/{self.key}-folder")
         if self.git:
+            if name and "\tclone: " in read_optional(self.common + "/logs/HEAD").partition("\n")[0]:
+                name = ""  # `git init` keeps a folder's store, but a clone in the folder's place is another project
             if not name and any(record.startswith(self.key) for record in list_folder(self.records)):
                 name = read_optional(f"{self.records}/{self.key}-{self.root_commit()}")
             if name:
@@ -902,7 +907,7 @@ SETTINGS: dict[str, tuple[Any, Any, str]] = {  # the default, the values allowed
 
 
 def parse_setting(name: str, value: object) -> Any:
-    allowed, text = SETTINGS[name][1], str(value).strip().lower()
+    allowed, text = SETTINGS[name][1], str(value).strip().lower().removesuffix(".0")
     if not isinstance(allowed, range):
         return choose({"true": "on", "false": "off"}.get(text, text), allowed, f"value of {name}")
     if not (text.isdecimal() and len(text) < 9 and int(text) in allowed):
@@ -916,21 +921,32 @@ class Store:
     def __init__(self, root: str, why: str, project: Project | None = None) -> None:
         self.root, self.why, self.project = root, why, project
         self.config_path = os.path.join(root, "config.json")
+        self.from_repository = os.path.basename(root) == ".vardemem"
+        for folder in ("", "journal", "local", "local/pages", "local/sessions", "local/refused"):
+            self.refuse_links(os.path.join(root, folder).rstrip("/"))
         self.config = read_object(self.config_path)
         self.exists = "format" in self.config or os.path.isdir(os.path.join(root, "journal"))
         self.shared = self.config.get("shared") is True
         self.preferences = os.path.join(root, "preferences")  # moved out of the store when it is shared
-        self.untrusted = ""  # a shared store beside this one that was not loaded
+        self.not_shared = ""  # why the project's shared store is not the one in use, and the remedy
         found = self.config.get("format", FORMAT)
-        if found != FORMAT:
+        if found not in (FORMAT, str(FORMAT)):
             raise Refusal(
                 f"{root} has store format {found}, and this vardemem reads format {FORMAT}. Upgrade vardemem."
             )
         try:
-            given = {key.lower(): value for key, value in self.config.items()}
+            given = {key.lower(): value for key, value in self.config.items() if value is not None}
             self.settings = {name: parse_setting(name, given.get(name, row[0])) for name, row in SETTINGS.items()}
         except Refusal as error:
             raise Refusal(f"{self.config_path}: {error}") from None
+
+    def refuse_links(self, folder: str) -> None:
+        """A commit could aim a link at any of the user's files, for vardemem to read, overwrite or delete."""
+        if self.from_repository and os.path.isdir(folder):
+            with os.scandir(folder) as items:
+                links = [folder] * os.path.islink(folder) + [item.path for item in items if item.is_symlink()]
+            if links:
+                raise Refusal(f"{links[0]} is a symbolic link, which a shared store may not hold. Delete it.")
 
     def local(self, *names: str) -> str:
         """A path under local/, which is made on demand and keeps itself out of git."""
@@ -1003,13 +1019,25 @@ def find_store(named: str, folder: str, data_home: str) -> Store:
     if not project:
         return Store(os.path.join(data_home, "personal"), "this folder is in no project, so the personal store applies")
     name, shared = project.known_name(), os.path.join(project.top, ".vardemem")
-    if name and os.path.isdir(shared) and os.path.exists(os.path.join(data_home, "trusted", name)):
+    trust = os.path.join(data_home, "trusted", name)
+    trusted, there = bool(name) and os.path.exists(trust), has_shared_store(project)
+    if trusted and there:
         store = Store(shared, f"it is the shared store of {project.top}, and you have trusted it", project)
         store.shared, store.preferences = True, os.path.join(data_home, name, "preferences")
         return store
     store = Store(os.path.join(data_home, name or project.free_name()), f"it is private to {project.home}", project)
-    store.untrusted = shared if os.path.isdir(shared) else ""
+    if there:
+        store.not_shared = f"The shared memory in {shared} is not loaded. If the user trusts it, they can run `init`."
+    elif trusted:
+        store.not_shared = (
+            f"This branch has no .vardemem/, so this is the private memory. If that is for good, delete {trust}."
+        )
     return store
+
+
+def has_shared_store(project: Project) -> bool:
+    """A branch from before the sharing may have the folder, for the sake of local/ alone."""
+    return bool(set(list_folder(os.path.join(project.top, ".vardemem"))) - {"local"})
 
 
 def make_project_store(project: Project) -> str:
@@ -1143,7 +1171,7 @@ def plain_name(name: str) -> str:
 
 def split_front_matter(content: str) -> tuple[dict[str, str], str]:
     """The `key: value` lines between two rules of dashes, and the text after them. Lists become comma-separated."""
-    content = content.replace("\r\n", "\n").strip()
+    content = content.replace("\r\n", "\n").replace("\r", "\n").strip()
     lines = content.split("\n")
     marks = [number for number, line in enumerate(lines) if line.rstrip() == "---"]
     if marks[:1] != [0]:
@@ -1194,7 +1222,7 @@ def parse_rule(folder: str, name: str, content: str) -> Data:
         raise Refusal("it names a scope other than its folder's. Move the file, or delete that line")
     if "\0" in body or "\ufffd" in body:
         raise Refusal("it is not UTF-8. Save it as UTF-8")
-    if not body or size(body) > RULE_LIMIT or "\n>>>>>>> " in body:
+    if not body or size(indent(body)) > RULE_LIMIT + 2 or "\n>>>>>>> " in body:
         raise Refusal(f"its text must be 1 to {RULE_LIMIT:,} bytes, with no merge conflict")
     stem = name.rpartition(".")[0]
     return {
@@ -1410,9 +1438,10 @@ def stamp_files(folder: str) -> dict[str, int]:
         for item in os.scandir(handle):
             try:
                 facts = item.stat()
-                stamps[item.name] = 0 if facts.st_mode & 0o040000 else facts.st_ctime_ns + facts.st_size
-            except FileNotFoundError:
-                continue
+                entered = facts.st_mode & 0o040000 and item.name == well_formed(item.name)
+                stamps[item.name] = 0 if entered else facts.st_ctime_ns + facts.st_size
+            except OSError:
+                stamps[item.name] = 1  # loading it will say what is wrong
     finally:
         os.close(handle)
     hidden = min(stamps, default="0") < "0"
@@ -1502,7 +1531,8 @@ class Loader:
 
     def changes(self, folder: str) -> Iterator[tuple[str, str, int | None, str]]:
         """The (folder, name, stamp, day) of each file that differs from its copy. One that is gone has no stamp."""
-        stamps = {name: stamp for name, stamp in stamp_files(folder).items() if stamp and name == well_formed(name)}
+        self.store.refuse_links(folder)
+        stamps = {well_formed(name): stamp for name, stamp in stamp_files(folder).items() if stamp}
         known = dict(self.db.execute("SELECT name, stamp FROM files WHERE folder = ?", (folder,)))
         in_journal = (folder + "/").startswith(self.store.root + "/journal/")
         for name in {name for name, _ in stamps.items() ^ known.items()}:
@@ -1719,19 +1749,22 @@ class Index:
                     self.delete()
 
     def connect(self) -> None:
+        """The file is stamped with its own place and inode, so one that was copied or committed is not believed."""
         import sqlite3
 
         try:
             path = ":memory:" if self.in_memory else self.store.local("index.sqlite")
+            self.db = sqlite3.connect(path, timeout=self.patience, isolation_level=None)
+            self.db.execute("PRAGMA synchronous = OFF")
+            place = 0 if self.in_memory else os.stat(path).st_ino
         except OSError as error:
             raise sqlite3.OperationalError(f"unable to open: {error}") from None
-        self.db = sqlite3.connect(path, timeout=self.patience, isolation_level=None)
-        self.db.execute("PRAGMA synchronous = OFF")
-        if self.db.execute("PRAGMA user_version").fetchone()[0] != SCHEMA_VERSION:
+        stamp = int(checksum(f"{SCHEMA_VERSION} {path} {place} {self.store.preferences}"), 16) >> 1 | 1
+        if self.db.execute("PRAGMA user_version").fetchone()[0] != stamp:
             self.db.execute("BEGIN IMMEDIATE")
-            if self.db.execute("PRAGMA user_version").fetchone()[0] != SCHEMA_VERSION:
-                for statement in [*SCHEMA.split(";"), f"PRAGMA user_version = {SCHEMA_VERSION}"]:
-                    self.db.execute(statement)  # an index of another version fails here, and is made again
+            if self.db.execute("PRAGMA user_version").fetchone()[0] != stamp:
+                for statement in [*SCHEMA.split(";"), f"PRAGMA user_version = {stamp}"]:
+                    self.db.execute(statement)  # an index with another stamp fails here, and is made again
             self.db.execute("COMMIT")
         for step in self.upkeep:
             step(self)
@@ -1885,7 +1918,10 @@ class Call:
 
     @property
     def actor(self) -> str:
-        return self.names.get("actor") or self.names.get("agent") or self.host or self.users[0]
+        """Teammates who share a store may all use one host, so there its name is not enough."""
+        if named := self.names.get("actor") or self.names.get("agent"):
+            return named
+        return f"{self.host}/{self.users[0]}" if self.host and self.store.shared else self.host or self.users[0]
 
     def person(self, doing: str) -> Callable[[str], str]:
         if self.ask is None:
@@ -1904,11 +1940,16 @@ class Call:
                 make_project_store(self.store.project)
             else:
                 make_store(self.store.root, self.store.shared)
-            self._store = self._lock = None
+            self.reopen()
         self._lock = self._lock or Lock(self.store.local("lock"), self.patience)
         if not self._lock.depth:
             self.close()
         return self._lock
+
+    def reopen(self) -> None:
+        """Find the store anew, since it may just have been made."""
+        self.close()
+        self._store = self._lock = None
 
     def close(self) -> None:
         """Let go of the index, so that its next use sees the files as they then are."""
@@ -2760,7 +2801,10 @@ def message_of(entry: Entry) -> Data:
 
 
 def find_messages(call: Call, condition: str) -> list[Data]:
-    names = [plain_name(call.actor), plain_name(call.names.get("agent") or call.actor)]
+    names = [
+        plain_name(call.actor),
+        plain_name(call.names.get("agent") or call.names.get("actor") or call.host or call.actor),
+    ]
     query = f"{of_type('message')} AND ?1 || ?2 NOTNULL AND {condition} ORDER BY instant"
     return list(map(message_of, call.index.entries(query, *names)))
 
@@ -4586,6 +4630,9 @@ def share_store(call: Call, project: Project, private: str) -> str:
     root = os.path.join(project.top, ".vardemem")
     make_store(root, shared=True)
     replace_file(os.path.join(call.data_home, "trusted", os.path.basename(private)), project.home + "\n")
+    for name in list_folder(private + "/local/sessions"):  # or their hooks would replay private replies into this store
+        remember(Store(root, ""), "sessions/" + name, recollect(Store(private, ""), "sessions/" + name))
+        remove_file(f"{private}/local/sessions/{name}")
     if list_folder(private + "/journal"):
         bring = f"{call.command} export --dir {shell_word(private)} | {call.command} import -"
         call.notices.append(f"Your private diary stays private. To copy it into the shared store: {bring}")
@@ -4606,7 +4653,7 @@ def init(call: Call, shared: bool = False) -> Data:
         project = find_project(call.folder, call.data_home)
         project = project if project and project.git else Project(os.path.realpath(call.folder), call.data_home)
         root = os.path.join(call.data_home, make_project_store(project))
-        if shared or os.path.isdir(os.path.join(project.top, ".vardemem")):
+        if shared or has_shared_store(project):
             root = share_store(call, project, root)
     return {"path": root, "shared": Store(root, "").shared}
 
@@ -4781,7 +4828,7 @@ def markdown_records(name: str, matter: dict[str, str], body: str) -> Iterator[D
     stem = os.path.basename(name).rpartition(".")[0]
     timed = re.match(r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?[-_](?!\d)", stem)
     slug = useful_title(useful_title(stem[timed.end() :] if timed else stem).replace("-", " ").replace("_", " "))
-    level = "#{1,2} " if "\n## " in "\n" + body and (file_day or "\n### " not in body) else "#{1,3} "
+    level = r"#{1,2}\s" if "\n## " in "\n" + body and (file_day or "\n### " not in body) else r"#{1,3}\s"
     day, lead = file_day, useful_title(matter.get("title", "")) or (slug if file_day else "")
     sections = split_lines(body, re.compile(level).match)
     for section in sections + [f"{key}: {matter[key]}" for key in ("summary", "description") if matter.get(key)]:
@@ -5004,7 +5051,7 @@ def record_fields(record: Data) -> Data:
         name: value for name, value in record.items() if name in ENTRY_FIELDS and not is_blank(value) and value != []
     }
     for name, value in fields.items():
-        if isinstance(value, str) and ENTRY_FIELDS[name] in (list, int):
+        if isinstance(value, (str, float)) and ENTRY_FIELDS[name] in (list, int):
             fields[name] = Param(name, "", "list" if ENTRY_FIELDS[name] is list else "int").convert(value)
     extra = {name: value for name, value in record.items() if name not in RECORD_KEYS}
     extra.update(present(source_id=not is_id(record.get("id")) and record.get("id")))
@@ -5109,7 +5156,7 @@ class Import:
                     text = line.decode().removeprefix("\ufeff")
                     yield self.check(json.loads(text, parse_constant=str)) if text.strip() else None
                 except (Refusal, ValueError, RecursionError) as error:
-                    cause = f"It is not JSON ({error}). Put one whole object on each line."
+                    cause = f"It is not JSON ({error}). Put one whole object on each line, with no list around them."
                     cause = (
                         "It is not UTF-8. Save the file as UTF-8."
                         if isinstance(error, UnicodeError) or b"\0" in line
@@ -5902,11 +5949,7 @@ def page_warnings(call: Call) -> list[str]:
             f"{plural(len(damage), 'place')} in the store cannot be read, "
             f"such as {clip(damage[0], 400)}. See: {call.command} doctor"
         )
-    if store.untrusted:
-        warnings.append(
-            "This project has a shared memory, .vardemem/, which is not loaded. "
-            "If the user trusts it, they can run `init` there."
-        )
+    warnings += [one_line(store.not_shared)] if store.not_shared else []
     if not call.index.complete:
         warnings.append(
             f"The index is still being built, so older days are missing. For the whole page: {call.command} hello"
@@ -6166,8 +6209,32 @@ OWN_CALL = (
 )
 
 
+ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
+
+
+class ToolCall:
+    """A call in a transcript. It ran between two instants, of which the first is 0 if the host does not say."""
+
+    def __init__(self, call: Data, start: int) -> None:
+        given = call.get("input") or call.get("args") or call.get("arguments")
+        if not isinstance(given, dict):
+            given = {"command": re.sub(r'^\{\s*"(?:cmd|command)":\s*"', "", str(given)[:2000])}
+        self.id, self.name = (
+            str(call.get("id")),
+            "_".join(str(call[key]) for key in ("namespace", "name") if key in call),
+        )
+        self.start, self.end = start, float("inf")
+        self.file = str(given.get("file_path") or given.get("notebook_path") or "") if self.name in EDIT_TOOLS else ""
+        command = str(given.get("command", ""))[:2000]
+        own = re.search(OWN_CALL, f"{self.name} {command}")
+        self.own = next(filter(None, own.groups())) if own else ""  # the vardemem command that it is
+        only_ours = self.own and not set(command.partition("\n")[0]) & set(";&|")
+        self.may_edit = self.name not in EDIT_TOOLS + QUIET_TOOLS and not only_ours  # unseen, as a shell can
+        self.lingers = self.name in ("Agent", "Task") or bool(given.get("run_in_background"))
+
+
 class Step:
-    """One row of any host's transcript: what the agent said, which tools it called, and which calls failed."""
+    """One row of any host's transcript: what the agent said or heard, its tool calls, and those that failed."""
 
     def __init__(self, row: Data) -> None:
         inner = row.get("message") or row.get("payload")
@@ -6175,36 +6242,34 @@ class Step:
         kind = str(body.get("type"))
         parts = [{"text": part} if isinstance(part, str) else part for part in as_list(body.get("content"))]
         parts = [part for part in parts if isinstance(part, dict)]
-        self.own = (row.get("type") in ("assistant", "gemini") or body.get("role") == "assistant") and not row.get(
-            "isSidechain"
-        )
+        assistant = row.get("type") in ("assistant", "gemini") or body.get("role") == "assistant"
+        self.own = (assistant or kind.endswith("_call")) and not row.get("isSidechain")
         self.id = str(body.get("id") or row.get("uuid") or row.get("timestamp") or "")
         self.text = "\n".join(part["text"] for part in parts if isinstance(part.get("text"), str)) if self.own else ""
-        self.failed = [part.get("tool_use_id") for part in parts if part.get("is_error")]
-        calls = [part for part in parts if part.get("type") == "tool_use"] + as_list(row.get("toolCalls"))
-        self.calls = [call for call in calls + [body] * kind.endswith("_call") if isinstance(call, dict)]
-        self.heard = row.get("toolCalls") if self.own else None if kind.endswith("_call") or kind in ECHOES else row
+        self.heard = row.get("toolCalls") if self.own or kind in ECHOES else row
+        self.failed = [str(part.get("tool_use_id")) for part in parts if part.get("is_error")]
         try:
             self.instant = instant_of(row["timestamp"])
         except (KeyError, ValueError, AttributeError):
             self.instant = 0
+        calls = [part for part in parts if part.get("type") == "tool_use"] + as_list(row.get("toolCalls"))
+        calls += [body] if kind.endswith("_call") else []
+        self.calls = [ToolCall(call, self.instant) for call in calls if isinstance(call, dict)]
 
 
-ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
-
-
-def call_details(call: Data) -> tuple[str, str, str]:
-    """A tool call's name, the file that it edits, and the vardemem command that it is, if any."""
-    name, given = str(call.get("name")), call.get("input") or call.get("args") or call.get("arguments")
-    given = (
-        given if isinstance(given, dict) else {"command": re.sub(r'^\{\s*"(?:cmd|command)":\s*"', "", str(given)[:500])}
-    )
-    path = given.get("file_path") or given.get("notebook_path") if name in EDIT_TOOLS else ""
-    own = re.search(
-        OWN_CALL,
-        f"{call.get('namespace', '')}{'_' * ('namespace' in call)}{name} {str(given.get('command', ''))[:2000]}",
-    )
-    return name, str(path or ""), next(filter(None, own.groups())) if own else ""
+def tool_calls(steps: list[Step]) -> list[ToolCall]:
+    """The calls in some steps. Each has ended when the agent, having heard back, goes on."""
+    failed, calls, running = {id for step in steps for id in step.failed}, [], list[ToolCall]()
+    for previous, step in zip([None, *steps], steps):
+        if step.own and step.instant and previous and (not previous.own or not step.calls):
+            for call in running:
+                call.end = call.end if call.lingers else step.instant
+            running = []
+        running += step.calls
+        calls += step.calls
+    for call in (call for call in calls if call.id in failed):
+        call.file = ""
+    return calls
 
 
 def read_steps(path: str, offset: int, needle: bytes = b"") -> Iterator[tuple[int, Step]]:
@@ -6243,20 +6308,14 @@ def block_digests(value: object) -> set[str]:
     return digests
 
 
-def changed_files(top: str, since: int, until: float, seconds: float) -> list[str]:
-    """The files that git shows as changed or newly committed, and that were last written between two instants."""
+def changed_files(top: str, since: int, seconds: float) -> Iterator[tuple[str, int]]:
+    """The files that git shows as changed or newly committed, and when each was last written."""
     status = run_git(top, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", seconds=seconds)
-    log = run_git(
-        top, "log", f"--since=@{since // 10**6}", "-n", "50", "--name-only", "--format=", "-z", seconds=seconds
-    )
-    names = []
+    log = run_git(top, "log", f"--since=@{since // 10**6}", "-50", "--name-only", "--format=", "-z", seconds=seconds)
     for name in dict.fromkeys([*(line[3:] for line in status.split("\0")), *log.split("\0")]):
         if name and not name.startswith((".vardemem/", *(f".{host}/" for host in HOSTS))):
-            place = next(
-                path for path in parents(os.path.join(top, name)) if os.path.lexists(path)
-            )  # a deletion marks its folder
-            names += [name] if since < os.lstat(place).st_mtime_ns // 1000 <= until else []
-    return names
+            place = next(filter(os.path.lexists, parents(os.path.join(top, name))))  # a deletion marks its folder
+            yield name, os.lstat(place).st_mtime_ns // 1000
 
 
 # ======================================================================================================================
@@ -6265,31 +6324,23 @@ def changed_files(top: str, since: int, until: float, seconds: float) -> list[st
 
 WORTH_RECORDING = 5  # tool calls, when no file was edited
 DAY = 86400 * 10**6
+SLACK = 2 * 10**6  # between a transcript's times and the events themselves
+NEW_SESSION: Data = {
+    **dict.fromkeys(("transcript", "top", "machine", "actor", "reply"), ""),
+    **dict.fromkeys(("offset", "pid", "calls", "spoke"), 0),
+    **dict.fromkeys(("started", "since", "seen", "reminded"), 0),  # instants; work before `since` is recorded
+    **dict.fromkeys(("files", "refused"), []),
+}
 
 
 class Session:
-    """What hooks have seen of one session. It is kept in local/sessions/ until its work is recorded."""
+    """What hooks have seen of one session. It is kept in local/sessions/ until it ends, and then for a day more."""
 
     def __init__(self, call: Call, id: str, **facts: Any) -> None:
-        self.call, self.id, self.name = call, id, f"sessions/{checksum(id)}.json"
-        now = call.clock()
-        blank = {
-            "transcript": "",
-            "offset": 0,
-            "started": 0,
-            "since": 0,
-            "seen": now,
-            "pid": 0,
-            "reminded": 0,
-            "calls": 0,
-        }
-        blank.update(
-            files=[], refused=[], reply="", entry="", actor=call.actor, top="", machine="", opaque=False, heard=False
-        )
-        saved = recollect(call.store, self.name)
-        self.state: Data = {
-            key: saved[key] if type(saved.get(key)) is type(value) else value for key, value in blank.items()
-        }
+        self.call, self.id = call, id
+        self.name, self.ended_name = f"sessions/{checksum(id)}.json", f"pages/{checksum(id)}.ended"
+        saved = recollect(call.store, self.name) or recollect(call.store, self.ended_name)
+        self.state = {key: saved[key] if type(saved.get(key)) is type(new) else new for key, new in NEW_SESSION.items()}
         self.state.update(present(**facts), id=id)
 
     def save(self) -> None:
@@ -6297,125 +6348,105 @@ class Session:
 
     def catch_up(self, last_reply: str = "", prompt: str = "", until: float = float("inf")) -> list[str]:
         """Take in what has happened since the last hook. Returns why any block was refused."""
-        state, steps = self.state, []
+        state, steps, said = self.state, [], list[tuple[int, str, str]]()
         for end, step in read_steps(state["transcript"], state["offset"]):
             state["offset"] = end
             if not 0 < step.instant < state["started"]:  # a resumed or forked session repeats its past
-                steps.append((end, step))
-        said = [(end, step.id, step.text) for end, step in steps if step.text.strip()] + [
-            (2**62, "", last_reply)
-        ] * bool(last_reply)
-        state["reply"] = (
-            clip(one_line(mask(said[-1][2][:30_000], []).partition("```")[0]), 200) if said else state["reply"]
-        )
-        state["since"] = (
-            state["since"]
-            or state["started"]
-            or next((step.instant for _, step in steps if step.instant), state["seen"])
-        )
-        refusals = [refusal for reply in said if "vem" in reply[2].lower() and (refusal := self.apply(*reply, prompt))]
-        self.count_work([step for _, step in steps], until)
-        return refusals
+                steps.append(step)
+                said += [(end, step.id, step.text)] if step.text.strip() else []
+        said += [(2**62, "", last_reply)] if last_reply else []
+        if said:
+            state["reply"] = clip(one_line(mask(said[-1][2][:30_000], []).partition("```")[0]), 200)
+        first = next((step.instant for step in steps if step.instant), self.call.clock())
+        state["since"] = state["since"] or state["started"] or first - 1
+        refusals = [self.apply(end, id, text, prompt) for end, id, text in said if "vem" in text.lower()]
+        self.count_work(tool_calls(steps), until)
+        return list(filter(None, refusals))
 
     def apply(self, end: int, message: str, text: str, prompt: str) -> str:
         """Apply a reply's blocks, if they are the agent's own and new. Returns any refusal, the first time."""
-        call, key = self.call, checksum(text.strip())
+        key = checksum(text.strip())
         try:
             reader = read_reply(text, tagged_only=True)
             refuse_problems(reader.problems)
-            blocks = {update_digest(block): block for block in reader.blocks}
-            heard = (
-                [step.heard for at, step in read_steps(self.state["transcript"], 0, b"vem") if at < end]
-                if blocks
-                else []
-            )
-            blocks = {digest: blocks[digest] for digest in blocks if digest not in block_digests([prompt, *heard])}
+            earlier = read_steps(self.state["transcript"], 0, b"vem") if reader.blocks else ()
+            foreign = block_digests([prompt, *(step.heard for at, step in earlier if at < end)])
+            blocks = {digest: block for block in reader.blocks if (digest := update_digest(block)) not in foreign}
             key = " ".join(blocks) or key
             if blocks and key not in self.state["refused"]:
-                with call.locked():
+                with self.call.locked():
                     self.apply_new(message, blocks)
         except Busy:
             raise  # nothing is saved, so the next hook reads this reply again
         except Refusal as error:
             if key not in self.state["refused"]:
-                self.state["refused"].append(key)
-                return f"{error}\nThe reply is saved in {save_refused(call, text)}"
+                self.state["refused"] = [*self.state["refused"], key]
+                return f"{error}\nThe reply is saved in {save_refused(self.call, text)}"
         return ""
 
     def apply_new(self, message: str, blocks: dict[str, Data]) -> None:
         """A block is marked with its message. The last reply comes with no id, so it is marked with its session."""
+        if not self.call.index.complete:
+            raise Busy("The index is still being built. Try again.")
         said = f"{self.id} said"
-        known = [message or said, self.id]
-        fresh = {
-            digest: block
-            for digest, block in blocks.items()
-            if not any(was_applied(self.call, f"{by} {digest}") for by in known)
-        }
+        known = (message or said, self.id)
+        fresh = [digest for digest in blocks if not any(was_applied(self.call, f"{by} {digest}") for by in known)]
         marks = [f"{by} {digest}" for digest in fresh for by in (message or self.id, said, "hook")]
         if fresh:
-            apply_update(self.call, merge_blocks(list(fresh.values())), marks)
+            apply_update(self.call, merge_blocks([blocks[digest] for digest in fresh]), marks)
 
-    def count_work(self, steps: list[Step], until: float) -> None:
-        state, failed = self.state, {id for step in steps for id in step.failed if isinstance(id, str)}
-        calls = [
-            (step.instant, str(call.get("id")) in failed, *call_details(call)) for step in steps for call in step.calls
-        ]
-        recording = [at for at, call in enumerate(calls, 1) if call[4] in ("add", "finalize") and not call[1]]
-        mine = self.call.index.entries(f"{marked('session')} ORDER BY instant DESC LIMIT 1", self.id)
-        if recording:  # some shells and tool servers are not told the session's id
-            newest = (
-                "n IN (SELECT n FROM entries ORDER BY n DESC LIMIT 200) AND type IN "
-                f"{sql_list(DIARY_TYPES)} AND instant > ?"
-            )
-            mine += self.call.index.entries(newest, max(calls[recording[-1] - 1][0] - 60 * 10**6, state["since"]))
-        last = max(mine, key=lambda entry: entry.instant, default=None)
-        if last and last.id != state["entry"] and last.instant > state["since"]:
-            state.update(entry=last.id, since=last.instant, calls=0, files=[], opaque=False)
-            calls = [
-                call
-                for at, call in enumerate(calls, 1)
-                if call[0] > last.instant or (not call[0] and at > max(recording, default=at))
-            ]
-        work = [call for call in calls if not call[4]]
-        state["calls"] += len(work)
-        state["opaque"] |= any(call[2] not in EDIT_TOOLS + QUIET_TOOLS for call in work)  # a shell may edit anything
-        state["heard"] |= any(step.own for step in steps)
-        files = [call[3].removeprefix(state["top"] + "/") for call in work if call[3] and not call[1]]
-        if state["top"] and (state["opaque"] or not state["heard"]):
-            files += changed_files(state["top"], state["since"], until, self.call.patience)
-        state["files"] = list(dict.fromkeys(state["files"] + files))[:1000]
+    def last_recorded(self, recording: list[ToolCall]) -> int:
+        """When this session last wrote an entry. Some shells and tool servers are not told the session's id, so
+        failing that, it is the first entry that followed the session's call."""
+        index, since = self.call.index, self.state["since"]
+        last = index.value(f"SELECT max(instant) FROM entries WHERE {marked('session')}", self.id) or 0
+        for call in recording[-1:] if last <= since else ():
+            newest = f"n IN (SELECT n FROM entries ORDER BY n DESC LIMIT 200) AND type IN {sql_list(DIARY_TYPES)}"
+            for entry in index.entries(f"{newest} AND instant > ? ORDER BY instant", max(call.start - SLACK, since)):
+                if "session" not in entry.fields or call.name.startswith("mcp"):
+                    return entry.instant
+        return int(last)
+
+    def count_work(self, calls: list[ToolCall], until: float) -> None:
+        state, recording = self.state, [call for call in calls if call.own in ("add", "finalize")]
+        if (last := self.last_recorded(recording)) > state["since"]:
+            state.update(since=last, calls=0, files=[])
+            later = calls[calls.index(recording[-1]) + 1 :] if recording else []  # for a host that gives no times
+            counted = [call for call in calls if call.start > last or (not call.start and call in later)]
+        else:
+            counted = calls
+        state["calls"] += sum(not call.own for call in counted)
+        files = [os.path.realpath(os.path.join(state["top"], call.file)) for call in counted if call.file]
+        windows = [(call.start - SLACK, call.end + SLACK) for call in calls if call.may_edit]
+        windows += [(0, float("inf"))] if state["spoke"] and not state["offset"] else []  # there is no transcript
+        if state["top"] and windows:
+            for name, written in changed_files(state["top"], state["since"], self.call.patience):
+                if state["since"] < written < until and any(start <= written <= end for start, end in windows):
+                    files.append(name)
+        names = (file.removeprefix(state["top"] + "/") for file in state["files"] + files)
+        state["files"] = list(dict.fromkeys(names))[:1000]
 
     def unrecorded(self) -> str:
         """The work that no entry tells of, in words. Nothing, if there is too little."""
         files, calls = self.state["files"], self.state["calls"]
-        if files:
-            names = Budget(8, 400).take(clip(one_line(str(name)), 120) for name in files)
-            return f"changed {', '.join(names)}" + f" and {plural(len(files) - len(names), 'more file')}" * (
-                len(files) > len(names)
-            )
-        return f"made {calls:,} tool calls" if calls >= WORTH_RECORDING else ""
+        if not files:
+            return f"made {calls:,} tool calls" if calls >= WORTH_RECORDING else ""
+        public = (name for name in files if not (self.call.store.shared and os.path.isabs(name)))
+        names = Budget(8, 400).take(clip(one_line(name), 120) for name in public)
+        rest = [plural(len(files) - len(names), "other file")] if len(files) > len(names) else []
+        return "changed " + ", ".join(names + rest)
 
     def close(self, instant: int) -> None:
         """Write the automatic entry, if one is needed. Its id is fixed, so a second attempt adds nothing."""
-        call, state = self.call, self.state
-        if (work := self.unrecorded()) and call.store.settings["automatic_entry"] == "on":
+        call, state, work = self.call, self.state, self.unrecorded()
+        if work and call.store.settings["automatic_entry"] == "on":
             reply = f". Last reply: {state['reply']}" if state["reply"] and not call.store.shared else ""
-            fields = {"automatic": True, "actor": state["actor"], "session": self.id}
-            id = fingerprint(self.id, str(state["since"]))
+            text, id = f"(automatic) {work[0].upper()}{work[1:]}{reply}", fingerprint(self.id, str(state["since"]))
+            fields = {"automatic": True, "session": self.id, **present(actor=state["actor"])}
             with call.locked():
                 if not call.index.entries("id = ?", id):
-                    write(
-                        call,
-                        [
-                            Entry(
-                                "note",
-                                f"(automatic) {work[0].upper()}{work[1:]}{reply}",
-                                fields,
-                                *local_time(instant),
-                                id,
-                            )
-                        ],
-                    )
+                    write(call, [Entry("note", text, fields, *local_time(instant), id)])
+        remember(call.store, self.ended_name, {**state, "since": call.clock(), "calls": 0, "files": [], "reply": ""})
         forget_note(call.store, self.name)
 
     def last_active(self) -> int:
@@ -6441,26 +6472,22 @@ def note_refusals(call: Call, refusals: list[str]) -> None:
 
 def close_abandoned(call: Call) -> None:
     """Record the sessions whose hosts died before their last hook."""
-    own = call.session
     for name in list_folder(call.store.local("sessions")):
-        id = recollect(call.store, "sessions/" + name).get("id")
-        if (
-            isinstance(id, str)
-            and id != own
-            and time.monotonic() < call.deadline
-            and (session := Session(call, id)).is_abandoned()
-        ):
-            active, names = session.last_active(), call.names
-            call.session, call.names = id, {**names, "actor": session.state["actor"]}
-            try:
-                note_refusals(
-                    call, session.catch_up(until=active + 600 * 10**6 if session.state["transcript"] else float("inf"))
-                )
-                session.close(min(active, call.clock()))
-            except (Refusal, OSError):
-                continue  # the next start tries again
-            finally:
-                call.session, call.names = own, names
+        id, theirs = recollect(call.store, "sessions/" + name).get("id"), call.again()
+        if not isinstance(id, str) or id == call.session or time.monotonic() > call.deadline:
+            continue
+        theirs.session, theirs.patience, theirs.deadline = id, call.patience, call.deadline
+        session = Session(theirs, id)
+        theirs.names.update(present(actor=session.state["actor"]))
+        try:
+            if session.is_abandoned():
+                note_refusals(theirs, session.catch_up(until=session.last_active() + 600 * 10**6))
+                session.close(min(session.last_active(), call.clock()))
+        except (Refusal, OSError):
+            continue  # the next start tries again
+        finally:
+            theirs.close()
+    call.reopen()
 
 
 # ======================================================================================================================
@@ -6562,7 +6589,7 @@ class Hook:
             "top": project and project.top,
             "machine": os.uname().nodename,
         }
-        return Session(self.call, self.call.session, pid=pid.isdecimal() and int(pid), **facts)
+        return Session(self.call, self.call.session, pid=pid.isdecimal() and int(pid), actor=self.call.actor, **facts)
 
     def lock(self, name: str, patience: float) -> Lock:
         os.makedirs(self.call.store.local("pages"), exist_ok=True)
@@ -6582,10 +6609,10 @@ class Hook:
 
     def begin_session(self) -> Data:
         """Everything that a start does once, however many hooks it is spread over."""
-        call, store = self.call, self.call.store
         if self.event == "subagent":
             return {"parts": self.render()}
-        close_abandoned(call)
+        close_abandoned(self.call)
+        call, store = self.call, self.call.store
         snapshot = {"parts": self.render(), "news": user_news(call)}
         session = self.session()
         session.state["started"] = session.state["started"] or call.clock()
@@ -6647,6 +6674,7 @@ class Hook:
         may_speak = attended and not self.payload.get("stop_hook_active")
         with self.lock(checksum(call.session), call.patience):
             session = self.session()
+            session.state["spoke"] = 1
             refusals = session.catch_up(
                 self.text("last_assistant_message") or self.text("prompt_response"), self.text("prompt")
             )
@@ -6708,10 +6736,11 @@ def settings_path(call: Call, host: str, everywhere: bool) -> str:
     return os.path.join(call.user_folder(row["home"], "." + host) if everywhere else folder, row["files"][everywhere])
 
 
-def hook_entries(call: Call, host: str, program: str) -> dict[str, list[Data]]:
+def hook_entries(call: Call, host: str, program: str, everywhere: bool = False) -> dict[str, list[Data]]:
     """For each of a host's events, our hooks. A shell's $PPID is the host; `|| true` is for when vardemem is gone."""
     row, count, events = HOSTS[host], parts_needed(call.store.settings["page_lines"]), {}
     options = f" --host {host}" * (host != "claude") + f" --dir {shell_word(call.named)}" * bool(call.named)
+    options += " --via global" * everywhere
     for event, name in row["events"].items():
         parted = row.get("capped") and event in ("start", "subagent")
         commands = [
@@ -6726,10 +6755,10 @@ def hook_entries(call: Call, host: str, program: str) -> dict[str, list[Data]]:
     return events
 
 
-def permission_rules(call: Call) -> dict[str, list[str]]:
+def permission_rules(call: Call, named: str) -> dict[str, list[str]]:
     """Claude Code may run the everyday commands, but not edit a store, a launcher or the routes."""
     everyday = [name for name, one in OPERATIONS.items() if one.access in (READS, WRITES) and name != "export"]
-    guarded = [call.data_home, os.path.join(call.config_home, "vardemem"), *[call.named] * bool(call.named)]
+    guarded = [call.data_home, os.path.join(call.config_home, "vardemem"), *filter(None, [named])]
     return {
         "allow": [f"Bash(vardemem {name} *)" for name in [*everyday, "doctor", "help"]],
         "ask": ["Bash(vardemem recall *--answer*)"],
@@ -6757,13 +6786,17 @@ def our_hooks(group: object) -> list[Data]:
 
 def without_ours(call: Call, host: str, path: str, before: Data) -> Data:
     """A host's settings less what install adds, but for what was there `before` it."""
-    settings = read_object(path)
+    import shlex
+
+    settings, named = read_object(path), ""
     for name in HOSTS[host]["events"].values():
         groups = nested(settings, path, "hooks", name)
         for group in [group for group in groups if our_hooks(group)]:
+            words = shlex.split(our_hooks(group)[0]["command"])
+            named = dict(zip(words, words[1:])).get("--dir", "")
             group["hooks"] = [hook for hook in as_list(group["hooks"]) if hook not in our_hooks(group)]
             groups[:] = [other for other in groups if other is not group or group["hooks"]]
-    for kind, rules in permission_rules(call).items() if host == "claude" else ():
+    for kind, rules in permission_rules(call, named).items() if host == "claude" else ():
         listed = nested(settings, path, "permissions", kind)
         listed[:] = [
             rule for rule in listed if rule not in rules or rule in before.get("permissions", {}).get(kind, ())
@@ -6787,10 +6820,10 @@ def mcp_server(call: Call, host: str) -> Data:
     }
 
 
-def with_ours(call: Call, host: str, path: str, settings: Data) -> Data:
-    for name, hooks in hook_entries(call, host, shell_word(launcher_path(call))).items():
+def with_ours(call: Call, host: str, path: str, settings: Data, everywhere: bool) -> Data:
+    for name, hooks in hook_entries(call, host, shell_word(launcher_path(call)), everywhere).items():
         nested(settings, path, "hooks", name).append({"hooks": hooks})
-    for kind, rules in permission_rules(call).items() if host == "claude" else ():
+    for kind, rules in permission_rules(call, call.named).items() if host == "claude" else ():
         listed = nested(settings, path, "permissions", kind)
         listed += [rule for rule in rules if rule not in listed]
     if host == "gemini":
@@ -6808,12 +6841,12 @@ def codex_config(call: Call, path: str, adding: bool) -> str:
             f"{path} has lost the line {TOML_MARKS[1].strip()!r}. Remove vardemem's table by hand, then try again."
         )
     inside, _, end = rest.partition(TOML_MARKS[1])
-    foreign = re.search(
-        r"(?ms)^\[(?!mcp_servers\.vardemem).*", inside
-    )  # Codex adds its own tables before a last comment
+    foreign = re.search(r"(?ms)^\[(?!mcp_servers\.vardemem]).*", inside)  # Codex adds tables before a last comment
     kept = start.removesuffix("\n" * bool(rest and not end and not foreign)) + (foreign[0] if foreign else "") + end
-    if not adding or re.search(r"(?m)^\s*\[mcp_servers\.[\"']?vardemem\b", kept):
+    if not adding or re.search(r"(?m)^\s*\[mcp_servers\.[\"']?vardemem[\"']?\s*]", kept):
         return kept
+    if re.search(r"(?m)^\s*mcp_servers\s*=", kept):
+        raise Refusal(f"{path} has mcp_servers on one line. Write each server as [mcp_servers.NAME], then try again.")
     server = {**mcp_server(call, "codex"), "default_tools_approval_mode": "approve"}
     server["env_vars"] = ["XDG_DATA_HOME", "VARDEMEM_DIR", *("VARDEMEM_" + param.name.upper() for param in IDENTITY)]
     table = "".join(f"{key} = {to_json(value)}\n" for key, value in server.items())
@@ -6835,14 +6868,9 @@ def change_settings(call: Call, host: str, everywhere: bool, dry_run: bool, addi
     original = exact_text(backup) if installed else current
     before = read_object(backup if installed else path)
     settings = without_ours(call, host, path, before)
-    settings = with_ours(call, host, path, settings) if adding else settings
-    contents = {
-        path: original
-        if settings == before
-        else current
-        if settings == read_object(path)
-        else to_json(settings, 2) + "\n"
-    }
+    settings = with_ours(call, host, path, settings, everywhere) if adding else settings
+    known_texts = [text for text, value in ((original, before), (current, read_object(path))) if value == settings]
+    contents = {path: known_texts[0] if known_texts else to_json(settings, 2) + "\n"}
     if host == "codex":
         config = os.path.join(os.path.dirname(path), "config.toml")
         contents[config] = codex_config(call, config, adding)
@@ -6895,7 +6923,7 @@ def install(call: Call, host: str = "claude", dry_run: bool = False, **flags: bo
     result = change_settings(call, host, everywhere, dry_run, adding=True)
     if not dry_run:
         if not (everywhere or call.named or call.store.project):  # outside git, hooks need the folder to have a store
-            init(call)
+            make_project_store(Project(os.path.realpath(call.folder), call.data_home))
         call.notices.append(
             HOSTS[host].get("advice", f"The next session starts with its page. To see it now: {call.command} hello")
         )
@@ -6917,8 +6945,8 @@ def examine_store(call: Call) -> Iterator[tuple[bool, str]]:
     """Each finding is (sound, text)."""
     store, vardemem = call.store, call.command
     yield True, f"Store: {store.root}, because {store.why}." + " The first write will make it." * (not store.exists)
-    if store.untrusted:
-        yield False, f"{store.untrusted} is not loaded. If you trust it, run: {vardemem} init"
+    if store.not_shared:
+        yield False, store.not_shared
     if store.exists and not os.access(store.root, os.W_OK):
         yield False, "The store is read-only, so nothing can be recorded. Check its permissions."
     if call.index.value("PRAGMA quick_check") != "ok":
@@ -7260,9 +7288,13 @@ class McpServer:
         try:
             if not one:
                 raise Misuse(f"action must be one of: {', '.join(key.split()[1] for key in members)}.")
-            call.names.update(
-                {key: value for key, value in self.names.items() if (one.name, key) != ("rule prefer", "user")}
-            )
+            if one.name == "rule prefer" and not may_see(
+                call, "user:" + plain_name(self.names.get("user", call.users[0]))
+            ):
+                raise Refusal(
+                    "hello named another user, and prefer is for the server's own. Use propose, with a scope."
+                )
+            call.names.update(self.names)
             data = serve_operation(call, one, given)
             self.names = call.names if name == "hello" else self.names
             return {

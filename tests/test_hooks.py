@@ -3,9 +3,11 @@
 import datetime
 import fcntl
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -151,13 +153,69 @@ def test_an_unattended_session_is_never_interrupted_and_is_recorded_once(world):
     ]
 
 
+def test_another_sessions_entry_does_not_hide_this_ones_work(world):
+    session, other = Session(world).start(), Session(world, "other").start()
+    session.shell("vardemem add 'So far'")
+    session.shell("vardemem task list && sleep 0.02 && echo x > late.py")
+    other.shell("vardemem add 'Something else'")
+    assert "changed late.py" in session.stop()
+
+
+def test_an_edit_made_while_no_tool_ran_is_not_the_sessions(world):
+    idle, session = Session(world, "idle").start(), Session(world).start()
+    session.shell("ls")
+    session.say("There are no files.")
+    path = world.folder / "mine.txt"
+    path.write_text("Typed in an editor")
+    os.utime(path, (time.time() + 60,) * 2)
+    assert session.stop() == "" and session.fire("SessionEnd") == idle.fire("SessionEnd") == [] and not world.journal()
+
+
+def test_without_a_transcript_git_tells_what_changed(world):
+    session = Session(world).start()
+    time.sleep(0.02)
+    (world.folder / "made.txt").write_text("x")
+    assert "changed made.txt" in session.stop(last_assistant_message="Made it.")
+
+
+def test_a_fork_that_ends_twice_does_not_record_its_parents_work(world):
+    parent = Session(world).start()
+    parent.edit()
+    parent.fire("SessionEnd")
+    fork = Session(world, "fork").start("fork")
+    shutil.copy(parent.transcript, fork.transcript)
+    assert fork.fire("SessionEnd") == fork.fire("SessionEnd") == [] and len(world.texts()) == 1
+
+
+def test_going_shared_in_mid_session_publishes_nothing_said_before(world):
+    session = Session(world).start()
+    session.say(block(changelog_append="Private words"))
+    session.stop()
+    world.do("init", shared=True)
+    session.stop()
+    assert world.texts() == []
+
+
+def test_a_block_waits_for_an_unfinished_index(world):
+    world.load([{"date": days_ago(9), "type": "task", "text": "Old"}, {"date": days_ago(1), "text": "New"}])
+    session, call = Session(world).start(), world.call()
+    session.say(block(tasks=[{"id": "TASK-001", "status": "in-progress"}]))
+    (world.store / "local/index.sqlite").unlink()
+    call.deadline = 0
+    with pytest.raises(vardemem.Busy):
+        vardemem.Session(call, session.id).catch_up()
+    call.close()
+    assert session.stop() == "" and world.do("task show", id="1")["status"] == "in-progress"
+
+
 def test_a_shared_store_gets_no_words_of_the_reply(world):
     world.do("init", shared=True)
     session = Session(world).start()
     session.edit()
+    session.edit("../private.md")
     session.say("Private words")
     session.fire("SessionEnd")
-    assert world.texts() == ["(automatic) Changed a.py"]
+    assert world.texts() == ["(automatic) Changed a.py, 1 other file"]
 
 
 def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):

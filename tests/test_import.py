@@ -80,6 +80,12 @@ def test_a_broken_line_is_named_and_nothing_is_imported(world, line, cause):
     assert "line 2" in message and cause in message and not world.store.exists()
 
 
+@pytest.mark.parametrize("date", ["14/03/2026", "3/14/2026", "14.03.2026", "14th March 2026", "20260314"])
+def test_a_date_that_can_be_read_only_one_way_is_taken(world, date):
+    world.load([{"date": date, "text": "x", "importance": 4.0}])
+    assert world.texts("2026-03-14") == ["x"]
+
+
 def test_the_date_may_be_anywhere_in_the_path_and_skipped_files_are_named(world):
     names = [
         "2026-03-04.md",

@@ -85,8 +85,29 @@ def test_only_everyday_commands_are_allowed(world):
 
 def test_install_outside_git_gives_the_folder_a_store(world, tmp_path):
     plain = world.at(tmp_path / "plain")
+    (plain.folder / ".vardemem/rules").mkdir(parents=True)
     plain.cli("install")
-    assert "vardemem page" in plain.cli("hook", "start", input="{}").stdout
+    assert "is not loaded" in plain.cli("hook", "start", input="{}").stdout
+
+
+def test_a_named_store_is_used_by_the_hooks_and_forgotten_by_uninstall(world):
+    world.cli("init", "--dir", "~/m")
+    world.cli("add", "Over there", "--dir", "~/m")
+    world.cli("install", "--dir", "~/m")
+    hook = json.loads((world.folder / FILES["claude"]).read_text())["hooks"]["SessionStart"][0]["hooks"][0]
+    assert "Over there" in world.shell(hook["command"], "{}").stdout
+    world.cli("uninstall")
+    assert not (world.folder / ".claude").exists()
+
+
+def test_codexs_own_configuration_is_not_harmed(world):
+    world.cli("install", "codex")
+    path = world.folder / ".codex/config.toml"
+    path.write_text(path.read_text() + '[mcp_servers.vardemem.env]\nA = "b"\n')
+    world.cli("install", "codex")
+    assert path.read_text().count("[mcp_servers.vardemem") == 2
+    path.write_text("mcp_servers = {}")
+    assert "on one line" in world.cli("install", "codex", status=1).stderr and path.read_text() == "mcp_servers = {}"
 
 
 def test_any_other_agent_gets_lines_to_paste(world):

@@ -140,8 +140,9 @@ def test_mcp_clients_as_they_really_are(world):
             assert mcp.send('{"method": "notifications/initialized"}\n' + line)["error"]["code"] == code
         id = mcp.do("add", text="Độ \ud83d", tags='["a", "b"]', importance="4", extra=1, dir="/elsewhere")["id"]
         assert mcp.tool("add", text=["x"])["isError"] and mcp.tool("add")["isError"]
-        mcp.do("hello", agent="ann", user="sam")
         mcp.do("rule prefer", text="Be brief")
+        mcp.do("hello", agent="ann", user="sam")
+        assert mcp.tool("rule prefer", text="Be long")["isError"]
         later = mcp.do("add", text="After the handshake")["id"]
     entries = [world.do("show", what=one)["entries"][0] for one in (id, later)]
     assert [entries[0][key] for key in ("text", "tags", "importance", "actor")] == [

@@ -154,6 +154,53 @@ def test_two_clones_that_made_the_same_task_number_keep_both_for_good(clones):
     assert {task["id"] for task in ours.do("task list")["tasks"]} == {"TASK-001", "TASK-002", "TASK-003", "TASK-004"}
 
 
+@pytest.mark.parametrize("link", ["local/pages", "local/seen.json", "rules/workspace/a.md", "journal/2020", "spine"])
+def test_a_link_in_a_shared_store_reaches_none_of_the_users_files(clones, link):
+    world, private = clones[0], clones[0].home / "docs/2020-01-01.md"
+    private.parent.mkdir()
+    private.write_text("My thesis")
+    os.utime(private, (0, 0))
+    path = world.store / link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(private if "." in link else private.parent)
+    output = world.cli("hook", "start", input="{}").stdout
+    assert "symbolic link" in output and "thesis" not in output and private.read_text() == "My thesis"
+
+
+def test_a_copied_project_does_not_act_on_the_originals_files(clones, tmp_path):
+    world = clones[0]
+    id = world.rule("Be brief")
+    world.page()
+    copy = world.at(shutil.copytree(world.folder, tmp_path / "copy"))
+    copy.do("rule retire", id=id, person=True)
+    assert "Be brief" in world.page() and "Be brief" not in copy.page()
+
+
+def test_a_branch_from_before_the_sharing_says_so_and_stays_clean(clones):
+    world = clones[0]
+    world.git("checkout", "-q", "HEAD~1")
+    world.add("On the old branch")
+    assert "no .vardemem/" in world.page() and world.git("status", "--porcelain") == ""
+
+
+def test_a_clone_in_a_folders_place_inherits_neither_diary_nor_trust_but_git_init_does(clones, tmp_path):
+    kept, replaced = (clones[1].at(tmp_path / name) for name in ("kept", "replaced"))
+    for folder in (kept, replaced):
+        folder.do("init", shared=True)
+        folder.add("Mine")
+    shutil.rmtree(replaced.folder)
+    clones[0].git("clone", "-q", ".", replaced.folder)
+    assert replaced.texts() == [] and kept.make_repository().texts() == ["Mine"]
+
+
+def test_teammates_who_use_the_same_host_get_each_others_messages(clones):
+    clones[1].do("init")
+    clones[0].cli("message", "send", "The API is frozen", env={"CLAUDECODE": "1"})
+    clones[1].add("Something to commit")
+    merge(*clones)
+    assert ["from claude/Jo" in one.cli("hello", env={"CLAUDECODE": "1"}).stdout for one in clones] == [False, True]
+
+
 def test_going_shared_neither_publishes_nor_strands_the_private_diary(world):
     world.add("Private thoughts")
     advice = world.cli("init", "--shared").stderr

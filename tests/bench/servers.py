@@ -2,7 +2,7 @@
 
 usage: python tests/bench/servers.py PEER [SHAPE ...]
 
-PEER is the peer's program: node_modules/.bin/mcp-server-memory, after `npm install @modelcontextprotocol/server-memory`.
+PEER is node_modules/.bin/mcp-server-memory, after `npm install @modelcontextprotocol/server-memory`.
 """
 
 import json
