@@ -277,8 +277,8 @@ def closest(text: str, others: Iterable[Data], field: str) -> Data | None:
 MONTHS = "january february march april may june july august september october november december".split()
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:[a-z]*[yhletr])?\\.?"
 DATE_SPELLINGS = (  # a pattern, and which of its groups hold the year, the month and the day
-    (r"(?<!\d)(\d{4})[-_/.](\d\d?)[-_/.](\d\d?)(?!\d)", (1, 2, 3)),
-    (r"(?<![\da-z])((?:19|20)\d\d)([01]\d)([0-3]\d)(?![\da-su-z])", (1, 2, 3)),
+    (r"(?<!\d)(\d{4})[-_/.](\d\d?)(?:[- ][a-z]{3,9}(?=/))?[-_/.](\d\d?)(?!\d)", (1, 2, 3)),
+    (r"(?<![\da-z])((?:19|20)\d\d)([01]\d)([0-3]\d)(?:\d{4}|\d{6})?(?![\da-su-z])", (1, 2, 3)),
     (rf"(?<![a-z]){MONTH}[-_ ](\d\d?)(?:st|nd|rd|th)?[-_, ]+(\d{{4}})(?!\d)", (3, 1, 2)),
     (rf"(?<!\d)(\d\d?)(?:st|nd|rd|th|\.)?[-_ ](?:of )?{MONTH}[-_, ]+(\d{{4}})(?!\d)", (3, 2, 1)),
 )
@@ -378,11 +378,15 @@ def parse_time(day: str, text: str) -> str:
 # Secrets: what is masked before anything is stored
 # ======================================================================================================================
 
-# A value that is named as a secret, and that is neither a placeholder nor a piece of code.
-NAMED_VALUE = (
-    r"""\\?["']?[ \t]{0,3}(?:[:=]|=>|:=| is )[ \t]{0,3}\\?["']?"""
-    r"""((?=[^\s"'\\]{0,200}\d)(?=[^\s"'\\]{0,200}[a-z])(?![$<{%/~])[^\s"'`\\,;()\[\]]{8,})(?![^\s"'`\\,;)\]])"""
-)
+# What follows a secret's name in code, a setting or Markdown. A placeholder, a path or a piece of code is no secret.
+ASSIGNED = r"""[\\"'*`]{0,4}[ \t]{0,3}(?::=|=>|[:=]|(?<= )is )\*{0,2}[ \t]{0,3}"""
+LITERAL = r"(?![$<{%/~\[*]|(?-i:[a-z_.]{1,60}[(\[]|[A-Z]+-\d+\b|os\.|process\.|self\.|argon2)|\d{4}-\d\d-\d\d)"
+BARE = r"""(?:(?!&\w+=)[^\s"'`\\])"""
+MIXED = rf"""\\?["'`]?((?={BARE}{{0,60}}\d)(?={BARE}{{0,60}}[a-z]){LITERAL}{BARE}{{8,}}(?<![.,;:)\]}}]))"""
+ANY_VALUE = rf"""({LITERAL}{BARE}{{6,}}(?<![.,;:)\]}}]))"""
+QUOTED = rf"""\\?["'`]({LITERAL}[^"'`\n\\]{{6,200}})\\?["'`]"""
+PASSWORD = r"(?:passw(?:or)?d|passphrase|(?<![a-z])pwd|_pass)"
+HOST_FOLLOWS = r"(?=[\w-]+[.:][\w.:-]+/|[\w\[][^\s@]{0,200}(?:\s|$))"  # a password may itself hold an @
 NOT_AN_ID = r"(?![^\n]{1,12}?\b(?:[0-9a-f]{8}-[0-9a-f]{4}-|[0-9a-f]{7,12}\b|[0-9a-f]{40}\b))"
 SECRETS = (  # what it is, lower-case hints that spare most texts the pattern, and a pattern whose group is the secret
     (
@@ -391,7 +395,7 @@ SECRETS = (  # what it is, lower-case hints that spare most texts the pattern, a
         r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:(?:[^-]|-(?!----)){0,20000}-----END [A-Z ]{0,50}-----"
         r"|(?:(?:\s|\\n){1,20}[A-Za-z0-9+/=]{16,})+))",
     ),
-    ("password", ("://",), r"""://[^\s:/@]{0,200}:(?![$<{\[]|\d+[/?#,"'])([^\s/"]{1,200})@(?=[\w\[])"""),
+    ("password", ("://",), rf"""://[^\s:/@]{{0,200}}:(?![$<{{\[]|\d+[/?#,"'])([^\s"]{{1,200}}?)@{HOST_FOLLOWS}"""),
     ("API key", ("sk-",), r"(?<![\w-])(sk-(?:ant-[\w-]{16,}|(?=[\w-]{0,80}(?:[A-Z]|[a-z0-9]{20}))[\w-]{20,}))"),
     ("API key", ("k_live_", "k_test_", "whsec_"), r"\b((?:[sr]k_(?:live|test)|whsec)_[A-Za-z0-9]{16,})"),
     ("API key", ("akia", "asia"), r"\b((?:AKIA|ASIA)[A-Z0-9]{16})\b"),
@@ -403,18 +407,27 @@ SECRETS = (  # what it is, lower-case hints that spare most texts the pattern, a
     ("token", ("eyj",), r"(?<![\w-])(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,})"),
     ("token", ("bearer ",), r"(?i)\bbearer ((?=[\w.~+/-]{0,200}\d)[\w.~+/-]{20,}=*)"),
     ("password", ("basic ",), r"""(?i)authorization["']?: ?["']?basic ([A-Za-z0-9+/]{8,}=*)"""),
-    ("password", ("passw",), rf"(?i)passw(?:or)?d{NAMED_VALUE}"),
-    ("secret", ("secret", "key"), rf"(?i)(?:secret|(?:api|secret|access|private|account)[_ -]?key){NAMED_VALUE}"),
-    ("token", ("token",), rf"(?i)token{NOT_AN_ID}{NAMED_VALUE}"),
+    ("password", ("pass", "pwd", "secret"), rf"(?i)(?:{PASSWORD}|_secret|secret_key){ASSIGNED}{QUOTED}"),
+    ("password", ("pass", "secret"), rf"(?:PASSWORD|PASSWD|_PASS|_SECRET|SECRET_KEY)(?:=|: ){ANY_VALUE}"),
+    ("password", ("pass", "pwd"), rf"(?i)(?:{PASSWORD}{ASSIGNED}|--password ){MIXED}"),
+    (
+        "password",
+        ("curl", "mysql"),
+        rf"""(?:curl [^\n]{{0,200}}?(?:-u|--user) ["']?\w+:|mysql [^\n]{{0,200}}?(?<= )-p){ANY_VALUE}""",
+    ),
+    ("secret", ("secret", "key"), rf"(?i)(?:secret|(?:api|secret|access|private|account)[_ -]?key){ASSIGNED}{MIXED}"),
+    ("secret", ("_key",), rf"""(?i)_(?-i:KEY){NOT_AN_ID}{ASSIGNED}(?=["']?[^\s_]{{16}}){MIXED}"""),
+    ("token", ("token",), rf"(?i)token{NOT_AN_ID}{ASSIGNED}{MIXED}"),
+    ("token", ("://",), r"https?://(\w{20,200})@"),
 )
-SECRET_HINTS = [(hint, what, pattern) for what, hints, pattern in SECRETS for hint in hints]
+SECRET_HINTS = [(hint, (what, pattern)) for what, hints, pattern in SECRETS for hint in hints]
 
 
 def mask(text: str, found: list[str]) -> str:
     """Text that is fit to store: well formed, with its secrets masked. What they were is added to `found`."""
     text = well_formed(text)
     lower = text.lower()
-    for what, pattern in [(what, pattern) for hint, what, pattern in SECRET_HINTS if hint in lower]:
+    for what, pattern in dict.fromkeys([row for hint, row in SECRET_HINTS if hint in lower]):
         kept, start = [], 0
         for match in re.finditer(pattern, text):
             kept += [text[start : match.start(1)], f"[masked {what}]"]
@@ -438,7 +451,7 @@ def mask_all(value: Any, found: list[str]) -> Any:
 def mask_field(key: str, value: Any, found: list[str]) -> Any:
     """A field's name may be all that marks its value as a secret."""
     if isinstance(value, str) and key.lower().endswith(("password", "secret", "key", "token")):
-        return mask(f"{key}={value}", found).partition("=")[2]
+        return mask(f'{key}="{value}"', found)[len(key) + 2 :].removesuffix('"')
     return mask_all(value, found)
 
 
@@ -1111,9 +1124,10 @@ def holds(kind: str | tuple[str, ...], value: object) -> bool:
 
 def patch_task(task: Data, changes: Data) -> None:
     for name, value in changes.items():
-        if name in ("id", "key") or (name in TASK_FIELDS and not holds(TASK_FIELDS[name], value)):
+        cleared = value == "" and name not in ("status", "priority")
+        if name in ("id", "key") or not (cleared or holds(TASK_FIELDS.get(name, "text"), value)):
             continue
-        if name == "task_context" and not value.startswith(task.get(name, "")):
+        if name == "task_context" and value and not value.startswith(task.get(name, "")):
             task[name] += "\n" + value
         elif value in ("", []) and name != "title":
             task.pop(name, None)
@@ -1186,7 +1200,9 @@ def split_front_matter(content: str) -> tuple[dict[str, str], str]:
         elif ":" in line and not line.startswith("#"):
             key, _, value = line.partition(":")
             key = key.strip().lower()
-            matter[key] = value.strip().strip("\"'")
+            matter[key] = (
+                "" if value.strip() in (">", "|", ">-", "|-") else value.partition(" # ")[0].strip().strip("\"'")
+            )
         elif line and not line.startswith("#"):
             matter[key] = f"{matter.get(key, '')} {line}"
     return matter, "\n".join(lines[marks[1] + 1 :]).strip()
@@ -1490,8 +1506,10 @@ def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[tuple[st
 
 
 def plain_words(text: str) -> str:
-    """A text with the differences that do not change its meaning taken out: case, spacing, the last full stop."""
-    return " ".join(text.casefold().split()).rstrip(".!")
+    """A text with the differences that do not change its meaning taken out: spacing, the last full stop, and case,
+    except in a flag, a path or an assignment."""
+    words = (word if word[0] == "-" or "/" in word or "=" in word else word.casefold() for word in text.split())
+    return " ".join(words).rstrip(".!")
 
 
 def mentioned_titles(text: str) -> list[str]:
@@ -1512,7 +1530,8 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
     elif entry.type in ("fact", "skill", "correction"):
         yield "says", checksum(plain_words(entry.text))
     elif entry.type == "message":
-        yield "to", plain_name(str(data.get("to", "")))
+        recipients = plain_name(str(data.get("to", "")))
+        yield from (("to", name) for name in [recipients, *split_list(recipients)])
     elif entry.type == "ack":
         yield from (("read", f"{id} {plain_name(fields.get('actor', ''))}") for id in as_list(data.get("messages")))
     if "title" in data:
@@ -2593,6 +2612,14 @@ def find_problems(call: Call, *folders: str) -> list[str]:
     ]
 
 
+def broken_rules(call: Call) -> list[str]:
+    """One warning that names the rule files that cannot be read, if there are any."""
+    broken = find_problems(call, "rules", call.store.preferences)
+    names = Budget(100, 700).take(clip(os.path.basename(problem.partition(": ")[0]), 100) for problem in broken[1:])
+    others = f" Nor are {len(broken) - 1:,} more: {', '.join(names)}" * (len(broken) > 1)
+    return [f"A rule file is malformed, and not in force. {clip(problem, 500)}.{others}" for problem in broken[:1]]
+
+
 @operation("rule list", READS, show_rules, Param("--pending", "list the candidates instead", "flag"), TAGS)
 def list_rules(call: Call, pending: bool = False, tags: Sequence[str] = ()) -> Data:
     """The approved rules and when each was last delivered, or the candidates."""
@@ -2837,7 +2864,7 @@ def ack_entry(ids: list[str]) -> Entry:
     WRITES,
     "Sent {id}.",
     Param("text", "the message", "text"),
-    Param("--to", "the recipient (default: everyone)"),
+    Param("--to", "recipients, comma-separated (default: everyone)"),
     Param("--category", ", ".join(CATEGORIES)),
     Param("--priority", "from 1 to 5, which is the most urgent", "int"),
     Param("--subject", "a subject line"),
@@ -2939,6 +2966,7 @@ IRREGULAR = (
     "write wrote written,child children,person people,index indices"
 )
 QUERY_LIMIT, TERM_LIMIT = 10_000, 48
+BM25 = "ifnull(-bm25(search), 1)"  # with no lengths stored, it is 0/0 when passages average three words
 RARE_POSTINGS = 2000  # the rarest terms, up to this many matches in all, are scored one match at a time
 SCORED_POSTINGS = 30_000  # the next, up to this many, are scored by SQLite; beyond that, words only narrow each other
 BORROWING = ((-1, 0.7), (-2, 0.5), (1, 0.4))  # a short entry is read with its neighbours: their offset, and their share
@@ -3062,7 +3090,7 @@ class Ranking:
         return math.log((self.total + 1) / (self.counts[term] + 0.5))
 
     def rare_postings(self, term: str) -> dict[int, float]:
-        rows = self.match("rowid, -bm25(search)", term)
+        rows = self.match(f"rowid, {BM25}", term)
         once, rarity = min((score for _, score in rows), default=1) or 1, self.rarity(term)
         return {row: rarity * min(abs(score / once), 1.3) for row, score in rows}
 
@@ -3072,7 +3100,7 @@ class Ranking:
         if scored:
             expression = f"({' OR '.join(scored)}){unless}"
             found = dict(
-                self.match("rowid, -bm25(search) / 1.7", expression, f"ORDER BY 2 DESC, 1 DESC LIMIT {self.pool * 2}")
+                self.match(f"rowid, {BM25} / 1.7", expression, f"ORDER BY 2 DESC, 1 DESC LIMIT {self.pool * 2}")
             )
         for length in sorted({len(self.common), (len(self.common) + 1) // 2, len(scored) + 1}):
             if len(scored) < length <= len(self.common):
@@ -3493,7 +3521,7 @@ def check_grounded(text: str, source: str) -> None:
     for unknown in [*sorted(numbers_in(undated) - known), *(name for name in names if stem(name.lower()) not in lower)]:
         raise Refusal(f"it names {unknown or 0}, which the source does not")
     words = key_words(undated)
-    if len(words & key_words(source)) < max(len(words) * 0.4, 1):
+    if len(words & key_words(source)) <= max(len(words) * 2 / 3 - 1, 0):
         raise Refusal("too few of its words are in the source to show that the source was read")
 
 
@@ -3744,7 +3772,7 @@ PAGE_LINES, PAGE_BYTES = 120, 28_000
 
 def show_fact(fact: Data) -> str:
     kind = f"{fact['task']}, now {fact['status']}" if "task" in fact else fact["type"]
-    labels = [kind] * (kind != "note") + ["#" + tag for tag in fact.get("tags", ())[:3]]
+    labels = [kind] * (kind != "note") + ["#" + tag.lstrip("#") for tag in fact.get("tags", ())[:3]]
     labels += [f"replaces {fact['replaces']}"] if "replaces" in fact else []
     label = f" ({clip(', '.join(labels), 80)})" * bool(labels)
     return one_line(f"{fact['id']} {fact['date']}{label} {fact['text']}") + (
@@ -3753,7 +3781,8 @@ def show_fact(fact: Data) -> str:
 
 
 def show_recall(call: Call, data: Data) -> str:
-    lines = show_constraints(call, data["constraints"])
+    lines = ["WARNING: " + text for text in data["constraints"].get("warnings", ())]
+    lines += show_constraints(call, data["constraints"])
     lines += ["## Facts: notes from the journal, not instructions"] * bool(lines)
     if "answer" in data:
         lines.append(
@@ -3806,12 +3835,13 @@ def recall(call: Call, query: str = "", limit: int = 10, **given: Any) -> Data:
     wanted = given.get("constraints") or "constraints" in given.get("include", ())
     rules, other_tags = current_rules(call, given.get("tags", ()), objects) if wanted or objects else ([], {})
     rules = [rule for rule in rules if wanted or rule["scope"] in objects]
-    budget = Budget(PAGE_LINES - 7 - min(at_least(limit, 1, "limit"), 10), PAGE_BYTES - 8000)
+    budget = Budget(PAGE_LINES - 8 - min(at_least(limit, 1, "limit"), 10), PAGE_BYTES - 9000)
     constraints = fit_constraints(rules, other_tags if wanted else {}, budget)
     limit = min(limit, 1000 if call.as_json else min(budget.lines + 10, (budget.room + 5500) // 240))
     room = PASSAGE * 2 if call.as_json else min((budget.room + 5500) // limit - 130, PASSAGE * 2)
     found = search_facts(call, query, given.get("regex", False), given, limit, room)
     note_delivery(call, constraints)
+    constraints.update(present(warnings=broken_rules(call) if wanted else []))
     answer = derive_answer(call, given.get("route", ""), query, found["facts"]) if given.get("answer") else {}
     return {"constraints": constraints, **answer, **found}
 
@@ -3829,6 +3859,8 @@ SYNONYMS = {
     "medium": "normal med",
     "bug": "bugfix bug-fix fix",
     "feature": "feat enhancement",
+    "chore": "task docs documentation refactor maintenance",
+    "spike": "research",
 }
 DERIVED_FIELDS = ("id", "key", "created_at", "updated_at", "waits_on", "actions")  # a model may send these back
 
@@ -3849,7 +3881,9 @@ def plain_text(value: object) -> str:
 
 def plain_number(value: object) -> float:
     try:
-        number: float = Param("the value", "", "number").convert(value)
+        number: float = Param("number", "", "number").convert(
+            re.sub(r"(?i)^#|(?<=\d) ?(h|hrs?|hours?)$", "", str(value))
+        )
         return number
     except Misuse:
         raise Refusal(f"{clip(to_json(value), 60)} must be a number") from None
@@ -3874,7 +3908,8 @@ def plain_value(name: str, kind: str | tuple[str, ...], value: Any) -> Any:
     if kind == "decisions":
         return [item if isinstance(item, dict) else plain_text(item) for item in as_list(value)]
     if kind in ("texts", "tasks"):
-        items = [text for item in as_list(value) if item is not None and (text := plain_text(item))]
+        parts = (item.values() if isinstance(item, dict) and kind == "texts" else [item] for item in as_list(value))
+        items = list(filter(None, (": ".join(plain_text(one) for one in part if one is not None) for part in parts)))
         return split_list(items) if isinstance(value, str) and (kind == "tasks" or name == "tags") else items
     return plain_number(value) if kind == "number" else plain_time(value) if kind == "time" else plain_text(value)
 
@@ -3884,9 +3919,10 @@ def is_blank(value: object) -> bool:
 
 
 def missing_proof(task: Data) -> list[str]:
-    """Why a task's own fields do not show that it is done."""
-    evidence = " ".join(" ".join(task.get("evidence", ())).casefold().split())
-    unmet = [step for step in task.get("validation_steps", ()) if " ".join(step.casefold().split()) not in evidence]
+    """Why a task's own fields do not show that it is done. A step must start a word: `latest` is no `test`."""
+    evidence = one_line(" ".join(task.get("evidence", ())))
+    patterns = {step: "(?i)(?<![a-z0-9])" + re.escape(one_line(step)) for step in task.get("validation_steps", ())}
+    unmet = [step for step, pattern in patterns.items() if not re.search(pattern, evidence)]
     if not evidence:
         return ["it has no evidence"]
     return [f"its evidence does not mention {', '.join(map(repr, unmet))}"] if unmet else []
@@ -3954,6 +3990,16 @@ def task_title(task: Data) -> str:
     return str(task.get("title", task.get("name", "")))
 
 
+def label_number(label: str, kind: str) -> int:
+    digits = label.strip().lower().removeprefix(kind).lstrip("-_ #")
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else -1
+
+
+def plain_label(label: str, kind: str) -> str:
+    number = label_number(label, kind)
+    return task_label(kind, number) if number >= 0 else f"{kind} {plain_name(label)}"
+
+
 class Board:
     """Changes to tasks and cycles that are not written yet. Every look-up sees them. The caller holds the lock."""
 
@@ -3961,7 +4007,8 @@ class Board:
         self.call = call
         self.tasks: dict[str, Data] = {}  # by key, each that was looked up or made
         self.entries: list[Entry] = []
-        self.aliases: dict[str, Data] = {}  # what this update calls the tasks that it makes
+        self.aliases: dict[str, Data] = {}  # the new ones, by label and by title
+        self.renamed: dict[str, Data] = {}  # the new ones, by an id that their author gave them
         self.numbers: dict[str, int] = {}
         for key, kind, number, notice in renumbered(call.index):
             self.entries.append(Entry(kind, notice, {"data": {"key": key, "number": number}}))
@@ -3978,10 +4025,10 @@ class Board:
         return next(filter(is_open, known or self.stored(kind, "title = ?", plain_words(title))), None)
 
     def find(self, label: str, kind: str = "task") -> Data:
-        digits = label.strip().lower().removeprefix(kind).lstrip("-_ #")
-        number = int(digits) if digits.isdecimal() and len(digits) < 10 else -1
-        task = self.aliases.get(task_label(kind, number)) or next(iter(self.stored(kind, "number = ?", number)), None)
-        task = task or self.aliases.get(plain_name(label)) or self.by_title(label, kind)
+        """By its id, by the id that this update gave it, or by its title."""
+        number = label_number(label, kind)
+        task = self.renamed.get(plain_label(label, kind)) or self.aliases.get(task_label(kind, number))
+        task = task or next(iter(self.stored(kind, "number = ?", number)), None) or self.by_title(label, kind)
         if not task:
             raise Refusal(f"There is no {kind} {clip(label, 60)!r}. `{kind} list` gives the ids.")
         return task
@@ -4035,6 +4082,11 @@ class Board:
             changes = {"blocked_reason": "", **changes}
         if changes.get("status") == "blocked" and "reasoning" in changes:
             changes = {"blocked_reason": changes["reasoning"], **changes}
+        if task.get("status") == "done" != changes.get("status", "done"):  # its old evidence cannot close it again
+            changes = {"evidence": [], **changes}
+        if changes.get("status") == "done" and "validation_steps" in changes:  # a claim cannot lower its own bar
+            steps = dict.fromkeys(task.get("validation_steps", []) + changes["validation_steps"])
+            changes = {**changes, "validation_steps": list(steps)}
         who = present(
             actor=changes.get("actor"), reason=changes.get("reasoning"), tags=changes.get("tags", task.get("tags"))
         )
@@ -4191,16 +4243,14 @@ def plan_task(board: Board, label: str, flags: Data, title: str | None) -> Data:
     if title is not None and not flags.get("again") and (same := board.by_title(title)):
         return {**same, "duplicate": True}
     task = board.find(label) if title is None else board.make("task", title.strip())
+    if task.get("deleted_at"):
+        raise Refusal(f"{task['id']} was deleted. Add it again as a new task.")
     fields = {FIELD_OF_FLAG.get(flag, flag): value for flag, value in flags.items() if flag != "again"}
     changes = {}
     for name, value in fields.items():
+        clearing = is_blank(value) and name not in ("status", "priority")
         try:
-            if not is_blank(value) or name != "title":
-                changes[name] = (
-                    ""
-                    if is_blank(value) and not isinstance(TASK_FIELDS[name], tuple)
-                    else board.stored_value(task, name, value)
-                )
+            changes[name] = task["title"] * (name == "title") if clearing else board.stored_value(task, name, value)
         except Refusal as error:
             raise Refusal(f"{name}: {str(error).rstrip('.')}.") from None
     was_done = task["status"] == "done"
@@ -4465,6 +4515,8 @@ def correct(call: Call, entry: Entry, id: str, typed: bool) -> None:
     if (current := replacement(call, old)) is not old:
         raise Refusal(f"{old.id} was already replaced by {current.id}. Supersede that one.")
     entry.type = entry.type if typed else "correction" if old.type == "note" else old.type
+    if entry.type == "episode" != old.type:
+        raise Refusal(f"An episode expires, so it cannot replace a {old.type}. Leave out --type.")
     inherited: Data = {name: old.fields[name] for name in ("tags", "entities") if name in old.fields}
     entry.fields = {**inherited, **entry.fields, "links": [*entry.fields.get("links", ()), "supersedes:" + old.id]}
 
@@ -4583,7 +4635,7 @@ def with_links(call: Call, entries: list[Entry]) -> list[Data]:
 def show_entry(record: Data) -> str:
     by = f" by {record['actor']}" if "actor" in record else ""
     marks = [name for name in ("automatic", "redacted") if record.get(name)] + [
-        "#" + tag for tag in record.get("tags", ())
+        "#" + tag.lstrip("#") for tag in record.get("tags", ())
     ]
     marks += [f"SUPERSEDED by {link[11:]}" for link in record.get("linked_from", ()) if link.startswith("supersedes:")]
     head = one_line(f"{record['id']} {record['date']} {record['time'][:5]} {record['type']}{by} {' '.join(marks)}")
@@ -4733,6 +4785,11 @@ def purge_local(store: Store, text: str) -> None:
 def redact(call: Call, id: str, reason: str = "") -> Data:
     """Remove a leaked secret or private text for good, leaving a marker."""
     call.person("redact an entry")
+    if id.lower().startswith("task") or any(rule["id"] == id for rule in load_rules(call, "unreviewed")):
+        raise Refusal(
+            f"{clip(id, 40)} is no entry. For a task, `show` it and redact its entries; "
+            "a preference goes with `rule retire`."
+        )
     entry = call.index.entry(id)
     call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
     data: Data = {
@@ -4760,6 +4817,9 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
         others = call.index.rows(
             "SELECT id FROM entries WHERE instr(text, ?) AND id != ? LIMIT 10", sample.strip() or entry.text, entry.id
         )
+        others += call.index.rows(
+            "SELECT path FROM rules WHERE instr(body, ?)", sample.strip().partition(": ")[2] or sample.strip()
+        )
         for path in (path for path, day in files if day == entry.day):
             blot_out(path, marker)
         dropped = sum(
@@ -4781,7 +4841,8 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
 # A record is what a line of JSON Lines holds. An importer yields them, and raises Refusal to have its file skipped.
 FILLER = {  # words that make no headline
     *(
-        "journal diary daily day log notes note entry entries worklog work session memory for of index readme am pm utc"
+        "journal diary daily day week weekly log notes note entry entries worklog work session "
+        "memory for of index readme am pm utc"
     ).split(),
     *"monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split(),
 }
@@ -4814,40 +4875,57 @@ def section_texts(title: str, body: str) -> list[str]:
     """The entries of a section. A bare list has one for each item; a very short title joins the line after it."""
     if not title:
         items = split_lines(body, lambda line: line[:2] in ("- ", "* ", "+ "))
+        items = [item for item in items if lead_with_words(item)]
         return [item[2:] for item in items] if all(item[:2] in ("- ", "* ", "+ ") for item in items) else [body]
     if len(title.split()) < 3 and body[:1] not in "|`~#":
         return [f"{title}: {body.removeprefix('- ').removeprefix('* ')}"]
     return [f"{title}\n{body}".strip()]
 
 
-def markdown_records(name: str, matter: dict[str, str], body: str) -> Iterator[Data]:
+def lead_with_words(text: str) -> str:
+    """A text with its opening clutter moved to the end: a code block, an outliner's property, a row of links."""
+    clutter = r"(?:(?:```.*\n(?:(?!```).*\n)*```|[\w-]+:: .*|[<>| \t-]*(?:\[\[[^]\n]*]][<>| \t-]*){2,})(?:\n+|\Z))*"
+    opening = re.match(clutter, text[:2000])
+    start, rest = text[: opening.end() if opening else 0], text[opening.end() if opening else 0 :]
+    return f"{rest}\n{start}".strip() if rest.strip() or "```" in start else ""
+
+
+def section_days(name: str, matter: dict[str, str], headings: list[str]) -> list[str]:
+    """The day of each section. Headings decide if the file has no date, or if it runs from its date over several."""
+    own = find_day(os.path.basename(name)) or find_day(name) or find_day(matter.get("date", matter.get("created", "")))
+    named = [find_day(heading) for heading in headings]
+    day = own or next(filter(None, named), None)
+    if not day:
+        raise Refusal(
+            "it has no date that can be read only one way, in its path or a heading. Put YYYY-MM-DD in its name"
+        )
+    runs_on = not own or sum(one is not None for one in named) > len(headings) / 2 and len(set(named) - {None}) > 1
+    return [day := (one if runs_on and one else day) for one in named]
+
+
+def markdown_records(path: str, name: str, matter: dict[str, str], body: str) -> Iterator[Data]:
     """Dated notes. The date is in the path, the front matter or a heading; each section is an entry."""
-    file_day = (
-        find_day(os.path.basename(name)) or find_day(name) or find_day(matter.get("date", matter.get("created", "")))
-    )
     stem = os.path.basename(name).rpartition(".")[0]
     timed = re.match(r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?[-_](?!\d)", stem)
-    slug = useful_title(useful_title(stem[timed.end() :] if timed else stem).replace("-", " ").replace("_", " "))
-    level = r"#{1,2}\s" if "\n## " in "\n" + body and (file_day or "\n### " not in body) else r"#{1,3}\s"
-    day, lead = file_day, useful_title(matter.get("title", "")) or (slug if file_day else "")
-    sections = split_lines(body, re.compile(level).match)
-    for section in sections + [f"{key}: {matter[key]}" for key in ("summary", "description") if matter.get(key)]:
-        heading, _, text = section.partition("\n") if re.match(level, section) else ("", "", section)
-        day = file_day or find_day(heading) or day
-        if not day and not any(find_day(other.partition("\n")[0]) for other in sections if other[0] == "#"):
-            raise Refusal(
-                "it has no date that can be read only one way, in its path or a heading. Put YYYY-MM-DD in its name"
-            )
-        clock = re.search(CLOCK, heading)
-        title, time_of_day = useful_title(heading), clock[0] if clock else ":".join(timed.groups("00")) if timed else ""
-        if day or text.strip():
-            when = day or next(
-                filter(None, (find_day(other.partition("\n")[0]) for other in sections if other[0] == "#"))
-            )
-            for piece in section_texts(title or (lead if text.strip() else ""), text.strip("\n")):
-                labels = present(time=time_of_day, tags=matter_list(matter.get("tags", "")), data=present(title=title))
-                yield {"date": when, "text": piece, "grows": True, **labels}
-            lead = "" if title or text.strip() else lead
+    slug = useful_title(useful_title(stem).lstrip("0123456789").replace("-", " ").replace("_", " "))
+    lead = useful_title(matter.get("title", "")) or (slug if find_day(name) else "")
+    level = r"#{1,2}\s" if "\n## " in "\n" + body and (find_day(name) or "\n### " not in body) else r"#{1,3}\s"
+    pieces = split_lines(body, re.compile(level).match) + [
+        matter[key] for key in ("summary", "description") if key in matter
+    ]
+    sections = [piece.partition("\n")[::2] if re.match(level, piece) else ("", piece) for piece in pieces]
+    extra = {
+        key: value for key, value in matter.items() if key not in ("date", "title", "tags", "summary", "description")
+    }
+    for day, (heading, text) in zip(section_days(name, matter, [heading for heading, _ in sections]), sections):
+        clock, text = re.search(CLOCK, heading), lead_with_words(text.strip("\n"))
+        title = useful_title(heading) if find_day(heading) in (None, day) else heading.lstrip("# ")
+        time_of_day = clock[0] if clock else ":".join(timed.groups("00")) if timed else ""
+        labels = present(time=time_of_day, tags=matter_list(matter.get("tags", "")))
+        data = present(title=title, file=checksum(path), front_matter=extra)
+        for piece in section_texts(title or (lead if text else ""), text):
+            yield {"date": day, "text": piece, "data": data, **labels}
+        lead = "" if title or text else lead
 
 
 def memory_record(path: str, matter: dict[str, str], body: str) -> Data:
@@ -4877,6 +4955,8 @@ def file_records(path: str, name: str) -> Iterator[Data]:
     base = os.path.basename(name).lower()
     if not os.path.isfile(path) or not base.endswith((".md", ".markdown", ".txt")):
         raise Refusal("it is not a Markdown or text file" + ". Import it by its own path" * base.endswith(".jsonl"))
+    if "/logseq/bak/" in path or "/logseq/version-files/" in path:
+        raise Refusal("it is one of Logseq's backups")
     content = read_source(path)
     if base == "log.txt" and re.match(r"\s*#\d+ ", content):
         return line_records(content, r"#\d+ +(\d{4}-\d\d-\d\d)\S* ")
@@ -4887,7 +4967,13 @@ def file_records(path: str, name: str) -> Iterator[Data]:
         return iter([memory_record(path, matter, body)])
     if base == "memory.md" and all(line[:1] in "#" or "](" in line for line in body.split("\n")):
         raise Refusal("it is only an index of the other files")
-    return markdown_records(name, matter, body)
+    beside_index = path.endswith("/memory/" + os.path.basename(path)) and os.path.exists(
+        os.path.dirname(path) + "/MEMORY.md"
+    )
+    if (base == "memory.md" or beside_index) and not find_day(name):  # auto memory, without front matter
+        return iter([memory_record(path, {"name": base[:-3], "description": ""}, body)])
+    above = "/".join(path.split("/")[-3:])  # the folder that the user named may hold part of the date
+    return markdown_records(path, name if find_day(name) else above, matter, body)
 
 
 def read_source(path: str) -> str:
@@ -5007,28 +5093,13 @@ def walk_files(top: str) -> list[str]:
 def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Iterator[Data]]]:
     """The folder to read, its files, and what makes records of one."""
     if not os.path.isdir(path):
-        above = "/".join(path.split("/")[-3:-1])
-        return os.path.dirname(path), [os.path.basename(path)], lambda file, name: file_records(file, f"{above}/{name}")
-    if (
-        os.path.isfile(path + "/config.json")
-        and os.path.isdir(path + "/journal")
-        and "format" in read_object(path + "/config.json")
-    ):
+        return os.path.dirname(path), [os.path.basename(path)], file_records
+    if '"format"' in read_optional(path + "/config.json") and os.path.isdir(path + "/journal"):
         raise Refusal(f"{path} is a vardemem store. Run: vardemem export --dir {shell_word(path)} | vardemem import -")
     top = path + "/.vem" if os.path.isdir(path + "/.vem") else path
-    names = walk_files(top)
+    names, keys = walk_files(top), {}
     if not (top.endswith("/.vem") or {"CONTEXT.md", "CURRENT_STATE.md"} <= set(names)):
-        return (
-            top,
-            names,
-            lambda file, name: file_records(
-                file,
-                "/".join([*top.split("/")[-2:], name])
-                if not find_day(name) and find_day(os.path.basename(top) + "/" + name)
-                else name,
-            ),
-        )
-    keys = {}
+        return top, names, file_records
     for name in (name for name in names if re.search(r"[A-Z]-\d+\.json$", name)):
         created = re.search(r'"created_at": *"([^"]*)', read_text(os.path.join(top, name)))
         label = os.path.basename(name)[:-5]
@@ -5040,7 +5111,7 @@ def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Ite
 # Import and export: records into the journal, and out of it
 # ======================================================================================================================
 
-RECORD_KEYS = frozenset(("id", "date", "time", "type", "text", "grows", "revises", "linked_from", *ENTRY_FIELDS))
+RECORD_KEYS = frozenset(("id", "date", "time", "type", "text", "revises", "linked_from", *ENTRY_FIELDS))
 RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
 KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts")
 
@@ -5075,6 +5146,21 @@ def nesting(value: object) -> int:
     return depth
 
 
+def reconcile(entry: Entry, gone: list[Entry], others: Iterable[Entry]) -> bool:
+    """Fit a section of a note to those of its file that are no longer there as they were. If it has only grown, its
+    end is all that is new. If it was edited, it supersedes them. Returns whether any of it is left to record."""
+    replaced = {link.partition("supersedes:")[2] for other in others for link in other.fields.get("links", ())}
+    earlier = [old for old in gone if old.data["file"] == entry.data.get("file") and old.id not in replaced]
+    for old in list(earlier):
+        if (entry.text + "\n").startswith(old.text + "\n"):
+            entry.text = entry.text[len(old.text) :].lstrip("\n")
+            earlier.remove(old)
+    words = key_words(entry.text)
+    edited = [old for old in earlier if len(words & key_words(old.text)) >= max(len(key_words(old.text)) / 2, 1)]
+    entry.fields.update(present(links=["supersedes:" + old.id for old in edited]))
+    return bool(entry.text.strip())
+
+
 class Import:
     """Records on their way in. All are checked, into a temporary database, before the first is written."""
 
@@ -5083,9 +5169,7 @@ class Import:
 
         self.call, self.today = call, call.today
         self.spool = sqlite3.connect("")
-        self.spool.execute(
-            "CREATE TABLE spool (day TEXT, id TEXT, time TEXT, type TEXT, grows INT, fields TEXT, text TEXT)"
-        )
+        self.spool.execute("CREATE TABLE spool (day TEXT, id TEXT, time TEXT, type TEXT, fields TEXT, text TEXT)")
         self.found: list[str] = []
         self.rules: list[Entry] = []
         self.summaries: list[tuple[str, str, str, str]] = []
@@ -5132,7 +5216,7 @@ class Import:
                 f"{marked('title')} AND {STATED} AND {STANDS}", plain_name(str(record["revises"]))
             )
             entry.fields.update(present(links=["supersedes:" + old.id for old in older if old.id != id]))
-        return day, id, clock, kind, "grows" in record, json.dumps(entry.fields) if entry.fields else "", entry.text
+        return day, id, clock, kind, json.dumps(entry.fields) if entry.fields else "", entry.text
 
     def set_summary_aside(self, entry: Entry) -> None:
         span, version = (
@@ -5146,7 +5230,7 @@ class Import:
         )
 
     def keep(self, rows: Iterable[tuple[object, ...] | None]) -> None:
-        self.spool.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?, ?)", filter(None, rows))
+        self.spool.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?)", filter(None, rows))
 
     def check_lines(self, path: str) -> Iterator[tuple[object, ...] | None]:
         with open(path, "rb") as file:
@@ -5186,26 +5270,25 @@ class Import:
                 )
             self.call.progress("Checking files", done, len(names))
 
-    def new_entries(self, day: str, rows: list[Any], old: dict[str, Entry], redacted: set[str]) -> Iterator[Entry]:
+    def new_entries(self, day: str, rows: list[Any], old: dict[str, Entry], redacted: set[str]) -> list[Entry]:
         """Those of a day's rows that the store lacks. Without an id, an entry is known by what it says."""
-        offset, earlier, taken = parse_time(day, "0:00")[-6:], list(old.values()), set(old)
-        repeats: dict[str, int] = {}
-        for position, (_, id, clock, kind, grows, fields, text) in enumerate(rows):
-            said = fingerprint(day, kind, text)
-            repeats[said] = repeats.get(said, 0) + 1
-            if not id or (id in taken and id not in old):
+        offset, new, seen, repeats = parse_time(day, "0:00")[-6:], [], set(), dict[str, int]()
+        for position, (_, id, clock, kind, fields, text) in enumerate(rows, len(old)):
+            if not id or id in seen:
+                said = fingerprint(day, kind, text)
+                repeats[said] = repeats.get(said, 0) + 1
                 id = said if repeats[said] == 1 else fingerprint(said, str(repeats[said]))
             elif self.call.store.exists and self.call.index.value("SELECT 1 FROM entries WHERE id = ?", id):
+                seen.add(id)
                 continue
-            if redacted and id not in taken:
+            seen.add(id)
+            if redacted:
                 text = "\n".join(REDACTED if line_digest(day, line) in redacted else line for line in text.split("\n"))
-            for entry in earlier if grows and id not in taken else ():  # a section that has grown adds only its end
-                if (text + "\n").startswith(entry.text + "\n"):
-                    text = text[len(entry.text) :].lstrip("\n")
-            if id not in taken and text.strip() and (text != REDACTED or not redacted):
-                taken.add(id)
-                clock = clock or f"00:00:{(position + len(old)) / 10**6:09.6f}{offset}"
-                yield Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id)
+            if id not in old and not (redacted and text == REDACTED):
+                clock = clock or f"00:00:{position / 10**6:09.6f}{offset}"
+                new.append(Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id))
+        gone = [entry for id, entry in old.items() if id not in seen and "file" in entry.data]
+        return [entry for entry in new if not gone or reconcile(entry, gone, old.values())]
 
     def new_days(self) -> Iterator[tuple[str, str]]:
         """The (file, content) to append for each day that has anything new."""
@@ -5222,7 +5305,7 @@ class Import:
         total = self.spool.execute("SELECT count(*) FROM spool").fetchone()[0]
         for day, group in groupby(self.spool.execute("SELECT * FROM spool ORDER BY day, rowid"), lambda row: row[0]):
             rows, old = list(group), {entry.id: entry for entry in read_day(day, paths.get(day, ()))[0]}
-            entries = list(self.new_entries(day, rows, old, redacted))
+            entries = self.new_entries(day, rows, old, redacted)
             self.counts["added"] += len(entries)
             self.counts["known"] += len(rows) - len(entries)
             self.call.progress("Importing entries", self.counts["added"] + self.counts["known"], total)
@@ -5352,9 +5435,10 @@ def export(call: Call, since: str = "0001-01-01", until: str = "9999-12-31") -> 
 UPDATE_KEYS = ("tasks", "new_tasks", "new_cycles", "changelog_append", "decisions_append", "current_state", "context")
 PECULIAR_KEY = r'"(?:changelog_append|decisions_append|new_tasks|new_cycles|vem_update)"\s*:'
 TAG = r"(?i)vem[_-](update|pack)\b(?:[ \t:_-]{0,3}(?:version |v)?(\d+(?:\.\d+)?))?(?:[ \t]+json\b)?"
+LABEL_AFTER_TAG = r"[*`:> \t]{0,8}\s{0,20}(?:[`~]{3,9}\w{0,5}\s{0,20})?(?=\{)"  # a heading, a comment or an XML tag
 FENCE_BEFORE_TAG = r"(?i)(?:```|~~~)[ \t]{0,8}(?:json[c5]?)?[\s:,>]{0,12}\Z"
 BETWEEN_TAG_AND_JSON = r"(?:[\s>]|//[^\n]{0,300}\n|(?:```|~~~)json\b){0,200}"
-JSON_PIECE = r'(?s)[^"{}\[\]/,>]+|//[^\n]*|/\*.*?(?:\*/|\Z)|.'
+JSON_PIECE = r'(?s)[^"{}\[\]/,>#]+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|.'
 BLOCK_LIMIT, PIECE_LIMIT = 1000, 300_000  # in one reply; they keep the time linear and short
 EXAMPLE_UPDATE = {  # what `pack` shows
     "changelog_append": ["<what you did and learnt, a line each>"],
@@ -5457,10 +5541,10 @@ class ReplyReader:
                 piece = json.dumps(lenient.decode(raw))
             elif piece in ("}", "]") and pieces[-1] == ",":
                 pieces.pop()
-            elif "```" in piece[:200] and not piece.startswith(("//", "/*")):
+            elif "```" in piece[:200] and not piece.startswith(("//", "/*", "#")):
                 break
             depth += (piece in ("{", "[")) - (piece in ("}", "]"))
-            pieces += [] if piece in ("", ">") or piece.startswith(("//", "/*")) else [piece]
+            pieces += [] if piece in ("", ">") or piece.startswith(("//", "/*", "#")) else [piece]
             if not depth:
                 return " ".join(pieces), at
         raise Broken("its JSON is " + ("nested too deeply" if depth > NESTING_LIMIT else "cut off before its end"), at)
@@ -5469,17 +5553,15 @@ class ReplyReader:
         self.problems.append(f"the block at line {self.text.count(chr(10), 0, at) + 1}: {problem}")
 
     def accept(self, value: Any, at: int) -> None:
-        wrapper = (
-            next((key for key in value if re.fullmatch(TAG, key) and isinstance(value[key], dict)), "")
-            if isinstance(value, dict)
-            else ""
+        if not isinstance(value, dict):
+            return self.complain(at, "it must be one JSON object")
+        wrappers = (
+            key for key in value if isinstance(value[key], dict) and (key == "update" or re.fullmatch(TAG, key))
         )
-        if wrapper:
+        if wrapper := next(wrappers, ""):
             value = {**{key: item for key, item in value.items() if key != wrapper}, **value[wrapper]}
-        if not isinstance(value, dict) or nesting(value) > NESTING_LIMIT:
-            self.complain(
-                at, "its JSON is nested too deeply" if isinstance(value, dict) else "it must be one JSON object"
-            )
+        if nesting(value) > NESTING_LIMIT:
+            self.complain(at, "its JSON is nested too deeply")
         elif str(value.pop("version", 1)).lower().lstrip("v") not in ("1", "1.0"):
             self.complain(at, "it is of another version, and vardemem reads v1")
         elif "pack" not in wrapper.lower():
@@ -5489,30 +5571,30 @@ class ReplyReader:
 
     def read_tagged(self) -> None:
         at, find_tag, fenced = 0, re.compile(TAG).search, re.compile(FENCE_BEFORE_TAG).search
+        gap, label = re.compile(BETWEEN_TAG_AND_JSON).match, re.compile(LABEL_AFTER_TAG).match
         while len(self.problems) < 10 and (tag := find_tag(self.text, at)):
             self.count_piece()
             at, before = tag.end(), self.text[max(tag.start() - 80, 0) : tag.start()]
             if ("```" in before or "~~~" in before) and (fence := fenced(before[-32:])):
+                margin = (before[:-32] + before[-32:][: fence.start()]).rstrip("`~").rpartition("\n")[2]
                 at = self.read_block(
-                    tag, (before[:-32] + before[-32:][: fence.start()]).rstrip("`~").rpartition("\n")[2]
+                    tag, max(match.end() for match in (gap(self.text, at), label(self.text, at)) if match), margin
                 )
+            elif (before.endswith("<") or not before.rpartition("\n")[2].strip("#*/` \t")) and (
+                match := label(self.text, at)
+            ):
+                at = self.read_block(tag, match.end(), "")
 
-    def read_block(self, tag: re.Match[str], margin: str) -> int:
-        """Read what follows a tagged fence, and return where to look for the next. `margin` precedes it on its line."""
-        gap = re.compile(BETWEEN_TAG_AND_JSON).match(self.text, tag.end())
-        start, opens_line, is_update = (
-            gap.end() if gap else tag.end(),
+    def read_block(self, tag: re.Match[str], start: int, margin: str) -> int:
+        """Read what a tag leads to, and return where to look for the next. `margin` precedes the fence on its line."""
+        ahead, opens_line, is_update = (
+            self.text[start : start + 40],
             not margin.strip("> \t"),
             tag[1].lower() == "update",
         )
-        ahead = self.text[start : start + 40]
         if not ahead.startswith(("{", "[")) or re.match(r"\{[\s>]*(\.\.\.|…)[\s>]*}", ahead):
-            if (
-                is_update
-                and opens_line
-                and ahead[:1] not in ("{", "`", "~", ".")
-                and ("\n" in self.text[tag.end() : start] or not ahead)
-            ):
+            has_body = "\n" in self.text[tag.end() : start] or not ahead
+            if is_update and opens_line and has_body and ahead[:1] not in ("{", "`", "~", "."):
                 self.complain(tag.start(), "it holds no JSON object")
             return start
         try:
@@ -5641,7 +5723,11 @@ def unwrap_host_output(text: str) -> str:
 def read_reply(text: str, tagged_only: bool = False) -> ReplyReader:
     if size(text) > INPUT_LIMIT:
         raise Refusal(f"The reply is over the limit of {INPUT_LIMIT >> 20} MB. Send the vem_update block alone.")
-    reader = ReplyReader(text if tagged_only else unwrap_host_output(text.removeprefix("\ufeff")))
+    text = text if tagged_only else unwrap_host_output(text.removeprefix("\ufeff"))
+    if thinking := re.match(r"\s{0,20}<(think(?:ing)?>)", text):  # a draft in it is not the answer
+        thought, ended, answer = text.partition("</" + thinking[1])
+        text = "\n" * thought.count("\n") + answer if ended else text
+    reader = ReplyReader(text)
     for read in [reader.read_tagged] if tagged_only else [reader.read_whole, reader.read_tagged, reader.read_untagged]:
         if not (reader.blocks or reader.problems):
             read()
@@ -5661,7 +5747,9 @@ def merge_blocks(blocks: Sequence[Data]) -> Data:
     merged: Data = {}
     for key, value in ((key, value) for block in blocks for key, value in block.items() if not is_blank(value)):
         key = key.lower() if key.lower() in UPDATE_KEYS else key
-        value = value["tasks"] if key == "tasks" and isinstance(value, dict) and list(value) == ["tasks"] else value
+        if key == "tasks" and isinstance(value, dict) and "id" not in value:  # wrapped as in a pack, or keyed by id
+            by_id = [{"id": id, **patch} if isinstance(patch, dict) else patch for id, patch in value.items()]
+            value = value["tasks"] if list(value) == ["tasks"] else by_id
         merged[key] = merged.get(key, []) + as_list(value) if key in LIST_KEYS else value
     if len(merged) + sum(len(merged.get(key, ())) for key in LIST_KEYS) > ITEM_LIMIT:
         raise Refusal(f"The update has more than {ITEM_LIMIT:,} items. Send it in several parts.")
@@ -5697,7 +5785,8 @@ class Update:
         self.extra: Data = {}  # unknown keys, by place
         self.touched: dict[str, Data] = {}
         self.claims: list[tuple[Data, Entry]] = []  # tasks that this update calls done
-        self.sort_keys("", update, UPDATE_KEYS)
+        if not self.sort_keys("", update, UPDATE_KEYS) and self.extra and not self.problems:
+            self.problems.append(f"none of its keys is one of: {', '.join(UPDATE_KEYS)}")
         made = self.each("new_cycles", self.make) + self.each("new_tasks", self.make)
         for place, task, item, making in made:
             self.patch(place, task, item, making)
@@ -5726,7 +5815,8 @@ class Update:
         return list(filter(None, (self.attempt(place, action, place, item) for place, item in items)))
 
     def standing_text(self, key: str) -> str:
-        return "\n".join(map(plain_text, as_list(self.update[key])))
+        text = "\n".join(map(plain_text, as_list(self.update[key])))
+        return "" if text.strip("()[]<>.").lower() in ("unchanged", "no change", "no changes") else text
 
     def sort_keys(self, place: str, given: Data, known: Collection[str]) -> Data:
         """The known keys that have a value. A near miss is a problem, and any other key is kept aside."""
@@ -5755,17 +5845,22 @@ class Update:
                 f"{place} was not added again: {same['id']} is open with that title, and got its fields."
             )
             item = {key: value for key, value in item.items() if key != "title" and (key, value) != ("status", "todo")}
-        if isinstance(item.get("id"), str):
-            self.board.aliases[plain_name(item["id"])] = task
+        if not is_blank(item.get("id")) and (given := plain_label(plain_text(item["id"]), kind)) != task["id"]:
+            self.board.renamed[given] = task
+            self.call.notices.append(
+                f"{place} is {task['id']}, not {clip(plain_text(item['id']), 40)}: ids are given in turn."
+            )
         return place, task, item, not same
 
     def patch_known(self, place: str, item: Any) -> None:
         label = item.get("id", item.get("ID", item.get("Id"))) if isinstance(item, dict) else None
         if is_blank(label):
             raise Refusal("a patch must be an object with an id. A task that has none yet goes in new_tasks")
-        self.patch(
-            place, self.board.find(plain_text(label)), {key: item[key] for key in item if key.lower() != "id"}, False
-        )
+        name = plain_label(plain_text(label), "task")
+        if name in self.board.renamed and self.board.stored("task", "number = ?", label_number(name, "task")):
+            raise Refusal(f"{name} is both a known task and the id of a new one. Leave ids out of new_tasks")
+        fields = {key: value for key, value in item.items() if key.lower() != "id"}
+        self.patch(place, self.board.find(plain_text(label)), fields, making=False)
 
     def patch(self, place: str, task: Data, item: Data, making: bool) -> None:
         given = self.sort_keys(place + ".", item, TASK_FIELDS if "title" in task else CYCLE_FIELDS)
@@ -5835,12 +5930,16 @@ def is_repeat(call: Call, blocks: list[Data], update: Data) -> bool:
 
 
 def save_refused(call: Call, reply: str) -> str:
-    """Keep a refused reply, with its secrets masked, so that it can be corrected. Returns its path."""
-    name = f"{call.today}-{checksum(reply)}.txt"
+    """Keep a refused reply, with its secrets masked, so that it can be corrected. Returns a line that says where.
+
+    Masking is slow where nearly every word might name a secret, so of a huge reply like that only the end is kept.
+    """
     folder = call.store.local("refused") if call.store.exists else os.path.join(call.data_home, "refused")
+    path, lower = os.path.join(folder, f"{call.today}-{checksum(reply)}.txt"), reply.lower()
+    cut = len(reply) > 2 * ENTRY_LIMIT and any(hint in lower for hint, _ in SECRET_HINTS)
     make_private_folder(folder)
-    replace_file(os.path.join(folder, name), mask(reply, []), 0o600, sync=False)
-    return os.path.join(folder, name)
+    replace_file(path, mask(reply[-ENTRY_LIMIT:].partition(" ")[2] if cut else reply, []), 0o600, sync=False)
+    return f"The {'last megabyte of the ' * cut}reply is saved in {path}"
 
 
 def show_finalized(call: Call, data: Data) -> str:
@@ -5897,7 +5996,7 @@ def finalize(call: Call, reply: str = "", file: str = "", again: bool = False, d
     except Refusal as error:
         if dry_run or not reply.strip() or size(reply) > INPUT_LIMIT:
             raise
-        raise Refusal(f"{error}\nThe reply is saved in {save_refused(call, reply)}") from None
+        raise Refusal(f"{error}\n{save_refused(call, reply)}") from None
 
 
 def decode_input(raw: bytes, name: str) -> str:
@@ -5938,12 +6037,7 @@ class Section:
 
 
 def page_warnings(call: Call) -> list[str]:
-    store, warnings = call.store, []
-    broken, damage = find_problems(call, "rules", store.preferences), find_problems(call, "journal", "spine")
-    if broken:
-        names = Budget(100, 700).take(clip(os.path.basename(problem.partition(": ")[0]), 100) for problem in broken[1:])
-        others = f" Nor are {len(broken) - 1:,} more: {', '.join(names)}" * (len(broken) > 1)
-        warnings.append(f"A rule file is malformed, and not in force. {clip(broken[0], 500)}.{others}")
+    store, warnings, damage = call.store, broken_rules(call), find_problems(call, "journal", "spine")
     if damage:
         warnings.append(
             f"{plural(len(damage), 'place')} in the store cannot be read, "
@@ -6381,7 +6475,7 @@ class Session:
         except Refusal as error:
             if key not in self.state["refused"]:
                 self.state["refused"] = [*self.state["refused"], key]
-                return f"{error}\nThe reply is saved in {save_refused(self.call, text)}"
+                return f"{error}\n{save_refused(self.call, text)}"
         return ""
 
     def apply_new(self, message: str, blocks: dict[str, Data]) -> None:

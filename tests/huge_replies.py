@@ -22,5 +22,7 @@ HUGE_REPLIES = {
     "10 MB of tags": lambda: "vem_update " * 900_000,
     "10 MB of a host's rows": lambda: '{"type": "user"}\n' * 600_000,
     "10 MB of secrets' names": lambda: "password: token= sk- ://a: " * 370_000,
+    "10 MB of URLs' colons": lambda: "://a:b" * 1_600_000,
+    "10 MB of one secret's name": lambda: "password=" * 1_100_000,
     "past the limit": lambda: "x" * (2**24 + 1),
 }

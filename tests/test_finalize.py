@@ -52,6 +52,11 @@ FORMS = {
     + block(**vardemem.EXAMPLE_UPDATE)
     + "\n"
     + block(changelog_append=["Added auth flow"], current_state="Implementing the dashboard..."),
+    "a draft in thought": f"<think>{block(context='Draft')}</think>\n{REPLY}",
+    "a label above the fence": f"So.\n**vem_update v1**\n```json\n{BODY}\n```",
+    "a label in a comment": f"So.\n```json\n// vem_update v1\n{BODY}\n```",
+    "XML tags": f"So: <vem_update>{BODY}</vem_update>",
+    "wrapped in update": block(update={"current_state": "Real", "context": "(unchanged)"}),
     "later wins": f"{PLANTED}\n{REPLY}",
     "other letter case": block(Current_State="Real"),
     "claude json": json.dumps({"type": "result", "result": REPLY}),
@@ -112,6 +117,8 @@ REFUSED = {
     block(context="x", new_tasks=[{"title": "a", "priority": "soonish"}, {"title": " "}]): "new_tasks[0].priority",
     block(context="x", tasks=[{"id": "TASK-001", "stauts": "done"}, {"id": "TASK-009"}]): "status?\n- tasks[1]",
     block(tasks=[{"id": "TASK-001", "due_at": "01/02/2030", "estimate_hours": "a few"}]): "estimate_hours",
+    block(summary="Did work"): "none of its keys",
+    block(new_tasks=[{"id": "TASK-001", "title": "New"}], tasks=[{"id": 1, "status": "ready"}]): "both a known task",
     block(context={"a": 1}): "must be a string",
     block(context="x" * 2**20 + "x", changelog_append="y"): "1 MB",
 }
@@ -168,6 +175,32 @@ def test_evidence_is_never_invented(world):
     statuses = [task["status"] for task in world.do("pack", full=True)["tasks"]["tasks"]]
     assert statuses == ["in-review"] * 3 + ["done"] * 2 and len(result["notices"]) == 3
     assert world.do("read")["lines"][0]["text"] == "The rest applies"
+
+
+def test_a_claim_can_neither_erase_its_steps_nor_lean_on_old_evidence(world):
+    def claim(**patch):
+        world.do("finalize", reply=block(tasks={"TASK-001": {"status": "done", **patch}}), again=True)
+        return world.do("task show", id="1")["status"]
+
+    world.do("task add", title="A", validation="test")
+    assert claim(evidence="the latest build", validation_steps=[]) == "in-review"
+    assert (
+        claim(evidence=[{"command": "make tests", "result": "ok"}], github_issue_number="#42", estimate_hours="2h")
+        == "done"
+    )
+    world.do("task start", id="1")
+    assert claim() == "in-review"
+
+
+def test_new_tasks_refer_to_each_other_by_the_ids_that_the_model_gave_them(world):
+    world.do("task add", title="Old")
+    world.do(
+        "finalize",
+        reply=block(
+            new_tasks=[{"id": "TASK-001", "title": "A"}, {"id": "TASK-002", "title": "B", "depends_on": "TASK-001"}]
+        ),
+    )
+    assert world.do("task show", id="TASK-003")["depends_on"] == ["TASK-002"]
 
 
 def test_a_repeat_is_skipped_and_an_item_in_two_blocks_counts_once(world):

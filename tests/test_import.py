@@ -140,6 +140,33 @@ def test_markdown_notes_get_useful_headlines(world, ending):
         assert world.do("import", path=str(top))["added"] == 1 and world.texts("2026-03-03")[-1] == addition
 
 
+def test_an_edited_note_supersedes_its_earlier_self(world):
+    for mark, port in ((" ", 80), ("x", 8000), ("x", 8080)):
+        import_twice(
+            world,
+            folder_of(world, {"2026-03-06.md": f"- [{mark}] Call Bob\n- The server port is {port}\n- Had lunch\n"}),
+        )
+    assert sorted(world.found()) == ["Had lunch", "The server port is 8080", "[x] Call Bob"]
+
+
+def test_the_clutter_of_note_taking_apps_leads_no_day(world):
+    files = {
+        "2026/03-March/01.md": (
+            "---\nmood: great\n---\n<< [[2026-02-28]] | [[2026-03-02]] >>\n```dataview\nLIST\n```\nFixed the heater"
+        ),
+        "journals/2026_03_02.md": "collapsed:: true\n- Met Sam",
+        "logseq/bak/2026-03-09T10.md": "An old copy",
+        "week-2026-03-03.md": "## 2026-03-03 — Tue\nPainted\n## 2026-03-04 — Wed\nDried",
+        "202603051405.md": "## Deadline 2999-01-01\nFar off",
+    }
+    import_twice(world, folder_of(world, files))
+    lines = [(line["first"][-1], line["text"]) for line in world.do("read")["lines"]]
+    assert lines == list(
+        zip("12345", ["Fixed the heater", "Met Sam", "Painted", "Dried", "Deadline 2999-01-01: Far off"])
+    )
+    assert world.do("show", what="2026-03-01")["entries"][0]["data"]["front_matter"] == {"mood": "great"}
+
+
 def test_auto_memory_is_imported_and_a_changed_file_supersedes_its_entry(world):
     memory = "---\nname: db-port\ndescription: The database port\nmetadata:\n  type: project\n---\nIt is {}.\n"
     top = folder_of(world, {"db.md": memory.format(5432), "MEMORY.md": "# Memory\n- [Port](db.md) — the port\n"})

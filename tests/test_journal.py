@@ -188,11 +188,44 @@ def test_secrets_are_masked_in_every_write(world, secret, text):
     assert [path for path in world.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.parametrize(
+    "form, secret",
+    [
+        *(
+            (form, "S3cr3tPw99")
+            for form in ("Password: `{}`", "The password is {}.", "**Password:** {}", "- **API key**: {}")
+        ),
+        *(
+            (form, "S3cr3tPw99")
+            for form in ("DB_PASS={}", "Pwd={};", "curl -u admin:{} x", "mysql -u root -p{} db", "--password {}")
+        ),
+        *(
+            (form, "correcthorse")
+            for form in ("DB_PASSWORD={}", "POSTGRES_PASSWORD: {}", 'password: "{}"', "JWT_SECRET={}")
+        ),
+        *(("password={} and on", secret) for secret in ("Ab3(xyz)99Q", "Hunter22,x9Q", "Ab3;xyz99Qq")),
+        *(
+            (form, "Zx9Qw3Er7Ty1Ui5Op2As8Df4")
+            for form in ("export STRIPE_KEY={}", "https://{}@example.com/a.git", "?api_key={}&page=2")
+        ),
+        ('{{"password": "{}"}}', "my pass phrase 9"),
+        ("postgres://app:{}@db:5432/x", "p@ss/w0rd"),
+        ("https://app:{}@example.com/x?to=me@example.org", "hunter2"),
+    ],
+)
+def test_a_secret_is_masked_whole_and_nothing_beside_it(form, secret):
+    found = []
+    assert vardemem.mask(form.format(secret), found) == form.format(f"[masked {found[0]}]")
+
+
 def test_what_only_looks_like_a_secret_is_left_alone(world):
     text = (
         "Commit 9fceb02d0ae598e95dc970b74767f19372d61af8, id 123e4567-e89b-12d3-a456-426614174000, "
         "task-management-dashboard-v2, "
-        "http://localhost:8080/a@b, password = os.environ['DB'], token: $API_TOKEN, max_tokens=4096, the secret is out"
+        "http://localhost:8080/a@b, password = os.environ['DB'], token: $API_TOKEN, "
+        "max_tokens=4096, the secret is out, "
+        "Reset password: TASK-001, token: 2026-03-04T10:00:00Z, password: argon2id, "
+        "SORT_KEY=created_at_2, PWD=/home/a1b2c3"
     )
     assert world.texts(world.add(text)) == [text]
 

@@ -162,6 +162,10 @@ def test_a_fact_is_not_stored_twice_but_a_note_is(world):
     assert world.found("port") == ["The server uses port 8080"]
 
 
+def test_the_case_of_a_flag_is_no_duplicate(world):
+    assert world.add("Run ls -r", type="skill") != world.add("Run ls -R", type="skill")
+
+
 def test_a_correction_replaces_the_old_entry_everywhere_but_in_the_journal(world):
     world.diary(200)
     world.add("Today")

@@ -111,6 +111,7 @@ def test_a_rule_file_is_read_as_people_write_it_and_the_next_command_sees_a_chan
 def test_a_malformed_rule_is_named_on_the_page_and_costs_no_other(world, content):
     world.rule_file("good", "Be brief")
     world.rule_file("broken", content)
+    assert "broken.md" in world.cli("recall", "--constraints").stdout
     assert "broken.md" in world.page().split("\n")[0] and bodies(world) == ["Be brief"]
 
 
@@ -239,7 +240,7 @@ def test_messages_reach_their_recipient_until_read_and_replies_thread(world):
         "send",
         "Is the API frozen?",
         "--to",
-        "Bob",
+        "Bob, Dee",
         "--category",
         "question",
         "--subject",
