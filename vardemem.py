@@ -23,7 +23,7 @@ Invariants:
 Sections, each of which uses only those before it:
 
   Basics    Errors, Text, Words, Dates, Secrets
-  Storage   Entries, Files, Projects, Stores, Task state, Rule files, Spine lines, Passages, The index
+  Storage   Entries, Files, Projects, Stores, Task state, Rule files, Spine lines, Passages, Indexing, The index
   Requests  Calls, Operations
   Memory    The spine, Rule delivery, Rule proposals, Rule review, Messages
   Finding   Ranking, Search, Helpers, Contracts, Delegating, Recall
@@ -512,6 +512,10 @@ def is_id(text: object) -> bool:
 def present(**fields: Any) -> Data:
     """The fields that have a value."""
     return {name: value for name, value in fields.items() if value}
+
+
+def pick(fields: Data, *names: str) -> Data:
+    return {name: fields[name] for name in names if name in fields}
 
 
 def misfit_field(fields: Data) -> str | None:
@@ -1339,12 +1343,9 @@ def parse_summary(line: str) -> tuple[str, str, int, str, str] | None:
     if not (start.startswith("- ") and line.rstrip().endswith("-->") and len(words) == 3) or "\0" in line:
         return None
     span, _, text = start[2:].partition(": ")
-    sound = words[1].isdecimal() and len(words[1]) < 19
-    return (
-        (words[0], span.strip("~"), int(words[1]), clip(one_line(text), LINE_LIMIT), words[2].strip())
-        if sound
-        else None
-    )
+    if not (words[1].isdecimal() and len(words[1]) < 19):
+        return None
+    return words[0], span.strip("~"), int(words[1]), clip(one_line(text), LINE_LIMIT), words[2].strip()
 
 
 # ======================================================================================================================
@@ -1396,7 +1397,7 @@ def passage_rows(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[int, str]]:
 
 
 # ======================================================================================================================
-# The index: a SQLite copy of the store's files, brought up to date before it is read
+# Indexing: copying the files that changed into SQLite
 # ======================================================================================================================
 
 SCHEMA = """
@@ -1727,6 +1728,11 @@ def of_type(kind: str) -> str:
 
 def entries_from(rows: Iterable[Sequence[Any]]) -> list[Entry]:
     return [Entry(kind, text, json.loads(fields), day, clock, id) for kind, text, fields, day, clock, id in rows]
+
+
+# ======================================================================================================================
+# The index: answers about a store, brought up to date before they are given
+# ======================================================================================================================
 
 
 class Index:
@@ -2395,7 +2401,7 @@ def fit_rules(rules: Iterable[Data], budget: Budget, mandatory: bool) -> list[Da
 
 def constraints_of(rules: list[Data], fitting: list[Data], other_tags: dict[str, int]) -> Data:
     chosen = {rule["path"] for rule in fitting}
-    rows = [{name: rule[name] for name in RULE_COLUMNS[:-1]} for rule in rules if rule["path"] in chosen]
+    rows = [pick(rule, *RULE_COLUMNS[:-1]) for rule in rules if rule["path"] in chosen]
     missing = sum(rule["importance"] == "mandatory" and rule["path"] not in chosen for rule in rules)
     counts = {"count": len(rules), "showing": len(rows), "more": len(rules) - len(rows)}
     return {"rows": rows, **counts, **present(mandatory_missing=missing, other_tags=other_tags)}
@@ -2508,7 +2514,7 @@ def duplicate_result(same: Data) -> Data:
 
 
 def proposal_entry(rule: Data, **notes: Any) -> Entry:
-    data = {name: rule[name] for name in DEFAULT_RULE}
+    data = pick(rule, *DEFAULT_RULE)
     return Entry(
         "proposal", rule["body"], {"data": {**data, **{k: v for k, v in notes.items() if v not in (None, [])}}}
     )
@@ -3278,6 +3284,23 @@ def show_passage(entry: Entry, passage: str, needles: Sequence[str], room: int) 
     return {"text": text, **present(cut=text != entry.text and max(size(entry.text) - size(text), 1))}
 
 
+def hit_for(call: Call, matched: Entry, passage: str, filters: Filters) -> tuple[Entry, str, Data] | None:
+    """What a match leads to: the entry that now stands, its text to show, and its labels. Nothing, if it is gone."""
+    entry = replacement(call, matched)
+    labels = pick(entry.fields, "tags", "entities", "actor", "confidence")
+    if entry is not matched:
+        passage, labels["replaces"] = entry.text, matched.id
+        if not call.index.value(f"SELECT 1 FROM entries WHERE id = ? AND {filters.entries}", entry.id, *filters.values):
+            return None
+    if entry.type == "task":
+        for number, stored in call.index.rows("SELECT number, fields FROM tasks WHERE key = ?", task_key(entry)):
+            task = json.loads(stored)
+            if task.get("deleted_at"):
+                return None
+            labels.update(task=task_label("task", number), status=task["status"])
+    return None if entry.fields.get("redacted") else (entry, passage, labels)
+
+
 def search_facts(call: Call, text: str, regex: bool, given: Data, limit: int, room: int) -> Data:
     """The hits for a query, each at most `room` bytes. All entries of one task, or of the state, are one hit."""
     filters, query, pool = Filters(call, given), Query("" if regex else text), limit * 2 + 40
@@ -3292,36 +3315,12 @@ def search_facts(call: Call, text: str, regex: bool, given: Data, limit: int, ro
         if len(facts) == limit:
             break
         count -= 1
-        matched = call.index.entries("n = ?", n)[0]
-        entry = replacement(call, matched)
-        fact = {
-            "id": entry.id,
-            "date": entry.day,
-            "type": entry.type,
-            **present(replaces=entry is not matched and matched.id),
-        }
-        fact.update(
-            {name: entry.fields[name] for name in ("tags", "entities", "actor", "confidence") if name in entry.fields}
-        )
-        key = (
-            entry.type
-            if entry.type in ("state", "context")
-            else task_key(entry)
-            if entry.type in ("task", "cycle")
-            else entry.id
-        )
-        allowed = entry is matched or call.index.value(
-            f"SELECT 1 FROM entries WHERE id = ? AND {filters.entries}", entry.id, *filters.values
-        )
-        for number, stored in (
-            call.index.rows("SELECT number, fields FROM tasks WHERE key = ?", key) if entry.type == "task" else ()
-        ):
-            task = json.loads(stored)
-            fact.update(task=task_label("task", number), status=task["status"])
-            allowed = not task.get("deleted_at")
-        if allowed and not entry.fields.get("redacted"):
+        if hit := hit_for(call, call.index.entries("n = ?", n)[0], passage, filters):
+            entry, passage, labels = hit
+            fact = {"id": entry.id, "date": entry.day, **show_passage(entry, passage, query.needles, room)}
+            subject = entry.type if entry.type in ("state", "context") else task_key(entry)
             facts.setdefault(
-                key, fact | show_passage(entry, passage if entry is matched else entry.text, query.needles, room)
+                subject if entry.type in BOOKKEEPING_TYPES else entry.id, {**fact, "type": entry.type, **labels}
             )
     return {"facts": list(facts.values()), "more": count, **present(more_is_estimate=rough)}
 
@@ -3790,9 +3789,8 @@ def show_recall(call: Call, data: Data) -> str:
             f"not recorded: {data['answer']['text']}"
         )
     lines += [*map(show_fact, data["facts"])] or ["Nothing matches. Try other words, fewer filters, or --regex."]
-    steps = [
-        f"{'about ' * ('more_is_estimate' in data)}{data['more']:,} more: add words or filters, or raise --limit"
-    ] * bool(data["more"])
+    about = "about " if "more_is_estimate" in data else ""
+    steps = [f"{about}{data['more']:,} more: add words or filters, or raise --limit"] if data["more"] else []
     steps += [f"in full: {call.command} show {fact['id']}" for fact in data["facts"] if "cut" in fact][:1]
     return "\n".join(lines + [f"({'; '.join(steps)})"] * bool(steps))
 
@@ -3939,6 +3937,7 @@ WAITS = (  # the tasks that this one waits on, of those for which a further cond
 WAITS_ON_OPEN = WAITS.format(("depends_on", "blocked_by"), "other.open")
 IS_UNBLOCKED = f"(status = 'blocked' AND {WAITS.format('''('blocked_by')''', 'NOT other.open')})"
 IS_READY = f"open AND (status IN ('todo', 'ready') OR {IS_UNBLOCKED}) AND NOT {WAITS_ON_OPEN}"
+FINISH_VERBS = frozenset(("add", "fix", "implement", "finish", "mak", "writ", "build"))  # stems that a report rewords
 FINISHED = frozenset("done finished completed fixed closed shipped resolved implemented merged landed".split())
 
 
@@ -4163,9 +4162,6 @@ def suggest_closing(call: Call, text: str) -> None:
         )
 
 
-FINISH_VERBS = frozenset(("add", "fix", "implement", "finish", "mak", "writ", "build"))  # stems that a report rewords
-
-
 # ======================================================================================================================
 # Task commands: adding, changing, listing and showing
 # ======================================================================================================================
@@ -4358,11 +4354,8 @@ def list_tasks(call: Call, status: str = "", cycle: str = "", limit: int | None 
     where, order = " AND ".join(conditions), "rank % 100, number" if only.get("ready") else "rank, number"
     limit = at_least(limit, 1, "limit") if limit is not None else 10**9 if call.as_json else 100
     tasks = public_tasks(call.index, load_tasks(call.index, f"{where} ORDER BY {order} LIMIT {limit}", *values))
-    total = (
-        call.index.value(f"SELECT count(*) FROM tasks WHERE kind = 'task' AND {where}", *values)
-        if len(tasks) == limit
-        else 0
-    )
+    counting = f"SELECT count(*) FROM tasks WHERE kind = 'task' AND {where}"
+    total = call.index.value(counting, *values) if len(tasks) == limit else 0
     return {"tasks": tasks, **present(more=max(total - limit, 0))}
 
 
@@ -4517,7 +4510,7 @@ def correct(call: Call, entry: Entry, id: str, typed: bool) -> None:
     entry.type = entry.type if typed else "correction" if old.type == "note" else old.type
     if entry.type == "episode" != old.type:
         raise Refusal(f"An episode expires, so it cannot replace a {old.type}. Leave out --type.")
-    inherited: Data = {name: old.fields[name] for name in ("tags", "entities") if name in old.fields}
+    inherited = pick(old.fields, "tags", "entities")
     entry.fields = {**inherited, **entry.fields, "links": [*entry.fields.get("links", ()), "supersedes:" + old.id]}
 
 
@@ -4665,11 +4658,8 @@ def show_entries(call: Call, what: str) -> Data:
     else:
         rows = rows_of_days(*map(day_number, parse_range(what)))
         entries = call.index.entries("n BETWEEN ? AND ? AND type NOT IN ('proposal', 'review', 'ack', 'update')", *rows)
-    call.notices += [
-        problem
-        for problem in find_problems(call, "journal")
-        if any(day in problem for day in {entry.day for entry in entries})
-    ]
+    days = {entry.day for entry in entries} | {what}
+    call.notices += [problem for problem in find_problems(call, "journal") if any(day in problem for day in days)]
     return {"entries": with_links(call, entries)}
 
 
@@ -4740,6 +4730,26 @@ def line_digest(day: str, line: str) -> str:
     return fingerprint(day, plain) if len(plain) >= 12 else ""
 
 
+def marker_for(entry: Entry) -> Entry:
+    """An entry without any of its words, but with what other entries depend on."""
+    data = pick(entry.data, "key", "number", "applied", "digest", "verdict", "rule")
+    if isinstance(changes := entry.data.get("set"), dict):
+        wordless = [name for name, kind in TASK_FIELDS.items() if kind not in ("text", "texts", "decisions")]
+        data["set"] = pick(changes, *wordless)
+    fields = {**pick(entry.fields, "actor", "links"), "redacted": True, **present(data=data)}
+    return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
+
+
+def other_copies(call: Call, entry: Entry) -> list[str]:
+    """The entries and rule files that hold an entry's longest line, or the title or rule that it is about."""
+    about = headline(entry.text, 800).partition(": ")[2] if entry.type in ("task", "review") else ""
+    sample = about or max(map(str.strip, entry.text.split("\n")), key=len)
+    query = (
+        "SELECT id FROM entries WHERE instr(text, ?1) AND id != ?2 UNION SELECT path FROM rules WHERE instr(body, ?1)"
+    )
+    return [row[0] for row in call.index.rows(query + " LIMIT 20", sample, entry.id)]
+
+
 def blot_out(path: str, marker: Entry) -> None:
     """Put the marker in place of each copy of its entry. Every other byte of the file stays."""
     lines: list[str] = read_text(path, "surrogateescape").split("\n")
@@ -4792,42 +4802,19 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
         )
     entry = call.index.entry(id)
     call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
-    data: Data = {
-        name: entry.data[name]
-        for name in ("key", "number", "applied", "digest", "verdict", "rule")
-        if name in entry.data
-    }
-    if isinstance(changes := entry.data.get("set"), dict):
-        data["set"] = {
-            name: value
-            for name, value in changes.items()
-            if TASK_FIELDS.get(name, "text") not in ("text", "texts", "decisions")
-        }
-    fields: Data = {name: entry.fields[name] for name in ("actor", "links") if name in entry.fields}
-    marker = Entry(
-        entry.type, REDACTED, {**fields, "redacted": True, **present(data=data)}, entry.day, entry.time, entry.id
-    )
     digests = sorted({line_digest(entry.day, line) for line in entry.text.split("\n")[:5000]} - {""})
     record = {"links": ["redacts:" + entry.id], **present(reason=reason), "data": {"day": entry.day, "lines": digests}}
     with call.locked():
-        files = call.index.rows("SELECT folder || '/' || name, day FROM files")
-        sample = (
-            max(entry.text.split("\n"), key=len) if entry.type != "task" else headline(entry.text).partition(": ")[2]
-        )
-        others = call.index.rows(
-            "SELECT id FROM entries WHERE instr(text, ?) AND id != ? LIMIT 10", sample.strip() or entry.text, entry.id
-        )
-        others += call.index.rows(
-            "SELECT path FROM rules WHERE instr(body, ?)", sample.strip().partition(": ")[2] or sample.strip()
-        )
-        for path in (path for path, day in files if day == entry.day):
-            blot_out(path, marker)
-        dropped = sum(
-            drop_summaries(path, entry.day) for path, _ in files if path.startswith(call.store.root + "/spine/")
-        )
+        files, dropped = call.index.rows("SELECT folder || '/' || name, day FROM files"), 0
+        if others := other_copies(call, entry):
+            call.notices.append(f"The same words are also in: {', '.join(others)}.")
+        for path, day in files:
+            if day == entry.day:
+                blot_out(path, marker_for(entry))
+            elif path.startswith(call.store.root + "/spine/"):
+                dropped += drop_summaries(path, entry.day)
         write(call, [Entry("redaction", f"Redacted {entry.id} of {entry.day}", record)])
         purge_local(call.store, entry.text)
-    call.notices += [f"The same words are also in: {', '.join(row[0] for row in others)}."] * bool(others)
     call.notices.append(
         "Git history, other clones, backups and hosts' transcripts may still hold it. Rotate a leaked secret."
     )
@@ -4839,13 +4826,10 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
 # ======================================================================================================================
 
 # A record is what a line of JSON Lines holds. An importer yields them, and raises Refusal to have its file skipped.
-FILLER = {  # words that make no headline
-    *(
-        "journal diary daily day week weekly log notes note entry entries worklog work session "
-        "memory for of index readme am pm utc"
-    ).split(),
-    *"monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split(),
-}
+FILLER = frozenset(  # words that make no headline
+    "journal diary daily day week weekly log notes note entry entries worklog work session memory for of index readme "
+    "am pm utc monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split()
+)
 CLOCK = r"(?i)(?<![\d:])(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m\b)?"
 MEMORY_TYPES = {"feedback": "skill"}  # Claude Code's types of memory; the others are facts
 
@@ -5006,7 +4990,7 @@ def vem_task_records(item: Data, keys: dict[str, str]) -> Iterator[Data]:
     for name in changes.keys() & REFERENCE_FIELDS:
         others = [keys.get(other, other) for other in as_list(changes[name])]
         changes[name] = others if isinstance(changes[name], list) else others[0]
-    made = {"number": int(number), "set": {name: changes[name] for name in ("title", "name") if name in changes}}
+    made = {"number": int(number), "set": pick(changes, "title", "name")}
     yield {
         "id": key,
         "type": kind,
@@ -5111,6 +5095,7 @@ def folder_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Ite
 # Import and export: records into the journal, and out of it
 # ======================================================================================================================
 
+NESTING_LIMIT = 30
 RECORD_KEYS = frozenset(("id", "date", "time", "type", "text", "revises", "linked_from", *ENTRY_FIELDS))
 RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
 KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts")
@@ -5133,9 +5118,6 @@ def record_fields(record: Data) -> Data:
     for link in fields["links"] if isinstance(fields.get("links"), list) else ():
         choose(str(link).partition(":")[0], KNOWN_LINKS, "relation")
     return fields
-
-
-NESTING_LIMIT = 30
 
 
 def nesting(value: object) -> int:
@@ -5183,11 +5165,8 @@ class Import:
             raise Refusal(
                 'It is not a JSON object. Each line must be one, such as {"date": "2026-03-04", "text": "…"}.'
             )
-        record = (
-            record
-            if "text" in record and "date" in record
-            else {key.strip().lower(): value for key, value in record.items()}
-        )
+        if "text" not in record or "date" not in record:
+            record = {key.strip().lower(): value for key, value in record.items()}
         date, text, kind = record.get("date"), record.get("text"), record.get("type") or "note"
         if not (isinstance(date, str) and isinstance(text, str)):
             raise Refusal('It needs a "date" and a "text", both strings.')
@@ -5241,11 +5220,8 @@ class Import:
                     yield self.check(json.loads(text, parse_constant=str)) if text.strip() else None
                 except (Refusal, ValueError, RecursionError) as error:
                     cause = f"It is not JSON ({error}). Put one whole object on each line, with no list around them."
-                    cause = (
-                        "It is not UTF-8. Save the file as UTF-8."
-                        if isinstance(error, UnicodeError) or b"\0" in line
-                        else cause
-                    )
+                    if isinstance(error, UnicodeError) or b"\0" in line:
+                        cause = "It is not UTF-8. Save the file as UTF-8."
                     raise Refusal(
                         f"{path}, line {number}: {error if isinstance(error, Refusal) else cause} Nothing was imported."
                     ) from None
@@ -5337,14 +5313,8 @@ class Import:
 
 def show_import(call: Call, data: Data) -> str:
     counts = [plural(data["added"], "entry", "entries")]
-    counts += [
-        plural(data[key], noun, nouns)
-        for key, noun, nouns in (
-            ("summaries", "summary", "summaries"),
-            ("candidates", "rule as a candidate", "rules as candidates"),
-        )
-        if data[key]
-    ]
+    counts += [plural(data["summaries"], "summary", "summaries")] if data["summaries"] else []
+    counts += [plural(data["candidates"], "rule candidate")] if data["candidates"] else []
     known = f"; {data['known']:,} were there already" * bool(data["known"])
     next_step = f" To sum up the older days: {call.command} due" * (data["added"] > 80 and not data["dry_run"])
     skipped = [one_line(f"Skipped {row['file']}: {row['reason']}.") for row in data["skipped"]]
@@ -5409,7 +5379,7 @@ def export_records(call: Call, first: str, last: str) -> Iterator[Data]:
                 }
         for rule in load_rules(call, "NOT unreviewed"):
             if not hidden(rule["scope"]):
-                data = {name: rule[name] for name in DEFAULT_RULE}
+                data = pick(rule, *DEFAULT_RULE)
                 yield {
                     "id": fingerprint(rule["id"]),
                     "date": call.today,
@@ -5958,21 +5928,19 @@ def finalize_reply(call: Call, reply: str, again: bool, dry_run: bool) -> Data:
         raise Refusal(f"The reply {cause}. Ask the model to end with one, as `pack` describes.")
     call.notices += ["Text copied from the documentation's example was left out."] * bool(reader.examples)
     update = merge_blocks(reader.blocks)
-    repeat: Data = {"applied": False, "repeat": True, "changes": [], "tasks": []}
-    if dry_run or not call.store.exists:
-        result = (
-            repeat
-            if not again and is_repeat(call, reader.blocks, update)
-            else apply_update(call, update, [], again, True)
-        )
-        if dry_run:
-            return result
-        call.notices.clear()
-    with call.locked():
+    marks = [f"{call.session} {update_digest(block)}" for block in reader.blocks if call.session]
+
+    def apply_once(dry_run: bool) -> Data:
         if not again and is_repeat(call, reader.blocks, update):
-            return repeat
-        marks = [f"{call.session} {update_digest(block)}" for block in reader.blocks if call.session]
-        result = apply_update(call, update, marks, again)
+            return {"applied": False, "repeat": True, "changes": [], "tasks": []}
+        return apply_update(call, update, marks, again, dry_run)
+
+    if dry_run:
+        return apply_once(dry_run)
+    if not call.store.exists:  # a refusal must leave no store behind
+        apply_update(call.again(), update, marks, again, dry_run=True)
+    with call.locked():
+        result = apply_once(dry_run)
     suggest_closing(call, "\n".join(change["text"] for change in result["changes"] if change["type"] == "note"))
     return result
 
@@ -6641,13 +6609,11 @@ def user_news(call: Call) -> str:
     """What the user should hear at the start of a session. Each new preference is announced once."""
     waiting = sum(may_see(call, rule["scope"]) for rule in load_candidates(call))
     command = call.own_command
-    news = [f"{plural(waiting, 'rule candidate')} waiting. In a terminal of your own: {command} rule review"] * bool(
-        waiting
-    )
+    review = f"{plural(waiting, 'rule candidate')} waiting. In a terminal of your own: {command} rule review"
+    news = [review] if waiting else []
     announced = recollect(call.store, "announced.json")
-    fresh = [
-        rule for rule in load_rules(call, "unreviewed") if rule["id"] not in announced and may_see(call, rule["scope"])
-    ][:10]
+    mine = [rule for rule in load_rules(call, "unreviewed") if may_see(call, rule["scope"])]
+    fresh = [rule for rule in mine if rule["id"] not in announced][:10]
     news += [
         f'New preference, unreviewed: "{one_line(rule["body"])}" To revoke it: {command} rule retire {rule["id"]}'
         for rule in fresh
@@ -6696,9 +6662,7 @@ class Hook:
         )
         note_delivery(self.call, constraints)
         if self.event == "subagent":
-            blocks = [block for block in blocks if block.startswith("WARNING: A rule")] + show_constraints(
-                self.call, constraints
-            )
+            blocks = ["WARNING: " + text for text in broken_rules(self.call)] + show_constraints(self.call, constraints)
         return split_page(blocks, PART_BYTES if capped else 10**9)
 
     def begin_session(self) -> Data:
@@ -7450,11 +7414,9 @@ class McpServer:
             message = json.loads(line)
         except (ValueError, RecursionError):
             return mcp_error(None, -32700, "Parse error: send one JSON message on each line")
-        return (
-            list(filter(None, map(self.reply, message)))
-            if message and isinstance(message, list)
-            else self.reply(message)
-        )
+        if message and isinstance(message, list):
+            return list(filter(None, map(self.reply, message)))
+        return self.reply(message)
 
     def run(self) -> None:
         while line := sys.stdin.buffer.readline(INPUT_LIMIT):
@@ -7637,6 +7599,9 @@ def review_page(nonce: str) -> str:
 # ======================================================================================================================
 
 
+PAGE_POLICY = "connect-src 'self'; frame-ancestors 'none'; base-uri 'none'"
+
+
 class HttpError(Exception):
     """Its arguments are a status and a message."""
 
@@ -7659,9 +7624,8 @@ class Gate:
             *("http://" + host for host in hosts),
         ):
             raise HttpError(403, f"The Host or Origin is foreign. Use http://{hosts[0]}.")
-        given = (
-            target[8:] if target.startswith("/?token=") else headers.get("Authorization", "").partition(" ")[2]
-        ).encode()
+        bearer = headers.get("Authorization", "").partition(" ")[2]
+        given = (target[8:] if target.startswith("/?token=") else bearer).encode()
         if self.reviewer_token and compare_digest(given, self.reviewer_token.encode()):
             return True
         if not compare_digest(given, self.token.encode()):
@@ -7706,50 +7670,35 @@ def http_handler(gate: Gate, on_main_thread: Callable[..., Data]) -> Any:
     class Handler(BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm, timeout = "HTTP/1.1", True, 60
 
+        def content(self, nonce: str) -> tuple[str, str]:
+            reviewer, length = gate.admit(self.headers, self.path), self.headers.get("Content-Length", "0")
+            if "Transfer-Encoding" in self.headers or not length.isdecimal():
+                raise HttpError(411, "Send the body with a Content-Length.")
+            if len(length) > 12 or int(length) > INPUT_LIMIT:
+                raise HttpError(413, f"The request is over the limit of {INPUT_LIMIT >> 20} MB.")
+            body, path = self.rfile.read(int(length)), self.path.partition("?")[0]
+            if path == "/":
+                return "text/html", review_page(nonce)
+            return "application/json", to_json(on_main_thread(gate.answer, self.command, path, body, reviewer))
+
         def respond(self) -> None:
-            status, nonce, kind = 200, os.urandom(12).hex(), "application/json"
+            status, nonce = 200, os.urandom(12).hex()
             try:
-                reviewer, length, path = (
-                    gate.admit(self.headers, self.path),
-                    self.headers.get("Content-Length", "0"),
-                    self.path.partition("?")[0],
-                )
-                if "Transfer-Encoding" in self.headers or not length.isdecimal():
-                    raise HttpError(411, "Send the body with a Content-Length.")
-                if len(length) > 12 or int(length) > INPUT_LIMIT:
-                    raise HttpError(413, f"The request is over the limit of {INPUT_LIMIT >> 20} MB.")
-                body = self.rfile.read(int(length))
-                kind = "text/html" if path == "/" else kind
-                text = (
-                    review_page(nonce)
-                    if path == "/"
-                    else to_json(on_main_thread(gate.answer, self.command, path, body, reviewer))
-                )
+                kind, text = self.content(nonce)
             except Exception as error:  # whatever one request does, the next is answered
                 refused = 400 if isinstance(error, Misuse) else 422 if isinstance(error, Refusal) else 500
                 status, message = error.args if isinstance(error, HttpError) else (refused, explain(error))
-                text, self.close_connection = to_json({"error": message}), True
-            content, policy = (
-                text.encode(),
-                f"default-src 'nonce-{nonce}'; connect-src 'self'; frame-ancestors 'none'; base-uri 'none'",
-            )
+                kind, text = "application/json", to_json({"error": message})
             self.send_response(status)
-            headers = {
-                "Content-Type": kind + "; charset=utf-8",
-                "Content-Length": len(content),
-                "Content-Security-Policy": policy,
-            }
-            headers.update(
-                {
-                    "Cache-Control": "no-store",
-                    "Referrer-Policy": "same-origin",
-                    **present(Connection=status != 200 and "close"),
-                }
-            )
-            for name, value in headers.items():
-                self.send_header(name, str(value))
+            self.send_header("Content-Type", kind + "; charset=utf-8")
+            self.send_header("Content-Length", str(size(text)))
+            self.send_header("Content-Security-Policy", f"default-src 'nonce-{nonce}'; {PAGE_POLICY}")
+            self.send_header("Referrer-Policy", "same-origin")
+            self.send_header("Cache-Control", "no-store")
+            if status != 200:  # its body may not have been read
+                self.send_header("Connection", "close")
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(text.encode())
 
         do_GET = do_POST = respond
 
@@ -7939,62 +7888,44 @@ def split_command(arguments: list[str]) -> tuple[str, list[str]]:
     return " ".join(arguments[at] for at in places), [word for at, word in enumerate(arguments) if at not in places]
 
 
-def parse_arguments(one: Operation, arguments: list[str]) -> Data:
+def build_parser(one: Operation) -> argparse.ArgumentParser:
+    """A parser for this command alone. With a fixed width for its help, argparse need not import shutil."""
     import argparse
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
-            raise Misuse(
-                f"{clip(message, 300)}. Quote text as one argument, "
-                f"after -- if it starts with a dash. See: {self.prog} --help"
-            )
-
-    def formatter(prog: str) -> argparse.HelpFormatter:
-        return argparse.HelpFormatter(prog, max_help_position=32, width=110)
+            advice = f"Quote text as one argument, after -- if it starts with a dash. See: {self.prog} --help"
+            raise Misuse(f"{clip(message, 300)}. {advice}")
 
     parser = Parser(
         "vardemem " + one.name,
         description=one.help,
-        formatter_class=formatter,
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32, width=110),
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    params = (*one.params, *COMMON_PARAMS, *one.identity)
-    for param in params:
-        if not param.flags:
-            parser.add_argument(param.name, help=param.help, nargs=None if param.required else "?")
-        elif param.kind == "flag":
-            parser.add_argument(
-                *param.flags,
-                dest=param.name,
-                help=param.help,
-                action=argparse.BooleanOptionalAction if param.name == "pin" else "store_true",
-            )
+    for param in (*one.params, *COMMON_PARAMS, *one.identity):
+        options: Data = {"action": "append" if param.kind in ("list", "items") else "store", "metavar": "X"}
+        if param.kind == "flag":
+            options = {"action": argparse.BooleanOptionalAction if param.name == "pin" else "store_true"}
+        if param.flags:
+            parser.add_argument(*param.flags, dest=param.name, help=param.help, **options)
         else:
-            parser.add_argument(
-                *param.flags,
-                dest=param.name,
-                help=param.help,
-                metavar="X",
-                action="append" if param.kind in ("list", "items") else "store",
-            )
+            parser.add_argument(param.name, help=param.help, nargs=None if param.required else "?")
+    return parser
+
+
+def parse_arguments(one: Operation, arguments: list[str]) -> Data:
+    """Words that argparse leaves over are an optional positional that follows a flag, or an unquoted query."""
+    parser = build_parser(one)
     namespace, rest = parser.parse_known_args(arguments)
-    given, open_ended = (
-        vars(namespace),
-        [param.name for param in one.params if not (param.flags or param.required)][-1:],
-    )
-    words = [word for word in rest if word != "--"]
-    if (
-        words
-        and open_ended
-        and (one.name == "recall" or (len(words) == 1 and open_ended[0] not in given))
-        and ("--" in arguments or not any(word[:2] == "--" and " " not in word for word in words))
-    ):
-        given[open_ended[0]] = " ".join(
-            [*as_list(given.get(open_ended[0])), *words]
-        )  # argparse loses a positional after a flag
-    elif words:
+    given, words = vars(namespace), [word for word in rest if word != "--"]
+    optional = [param.name for param in one.params if not (param.flags or param.required)][-1:]
+    wanted = optional and (one.name == "recall" or (len(words) == 1 and optional[0] not in given))
+    if words and not wanted or ("--" not in arguments and any(word[:2] == "--" and " " not in word for word in words)):
         parser.error("unrecognized arguments: " + " ".join(words))
+    if words:
+        given[optional[0]] = " ".join([*as_list(given.get(optional[0])), *words])
     return given
 
 
@@ -8009,9 +7940,8 @@ def read_standard_input(one: Operation, given: Data) -> None:
         raise Misuse(f"Standard input can be only one of {' and '.join(names)}. Give the other as an argument.")
     for name in names:
         text = decode_input(sys.stdin.buffer.read(INPUT_LIMIT + 1) if sys.stdin else b"", "Standard input")
-        given[name] = (text.replace("\r\n", "\n") if text.count("\r\n") == text.count("\n") else text).removesuffix(
-            "\n"
-        )
+        from_windows = text.count("\r\n") == text.count("\n")
+        given[name] = (text.replace("\r\n", "\n") if from_windows else text).removesuffix("\n")
 
 
 def ask_terminal(question: str) -> str:
@@ -8039,46 +7969,47 @@ class Progress:
             )
 
 
-def run_command(name: str, arguments: list[str]) -> int:
-    if name == "help" and (named := split_command(arguments)[0]):
-        return run_command(named, ["--help"])
-    if name not in OPERATIONS:
-        if not name and "--version" in arguments:
-            print("vardemem", VERSION)
-        elif name == "help" or {"-h", "--help"} & set(arguments) or not (name or arguments):
-            print(overview(name * (name != "help")))
-        else:
-            family = [key for key in OPERATIONS if key.split()[0] == name.partition(" ")[0]]
-            hint = ", ".join(family) or near_miss(name, OPERATIONS)
-            raise Misuse(
-                f"{clip(name or arguments[0], 60)!r} is not a command. "
-                f"{f'Did you mean: {hint}?' if hint else 'For the list: vardemem help'}"
-            )
-        return 0
-    one = OPERATIONS[name]
+def show_help(name: str, arguments: list[str]) -> None:
+    """Answer whatever is not a command."""
+    topic = split_command(arguments)[0] if name == "help" else name
+    if topic in OPERATIONS:
+        build_parser(OPERATIONS[topic]).print_help()
+    elif not name and "--version" in arguments:
+        print("vardemem", VERSION)
+    elif name == "help" or {"-h", "--help"} & set(arguments) or not (name or arguments):
+        print(overview(topic))
+    else:
+        family = [key for key in OPERATIONS if key.split()[0] == name.partition(" ")[0]]
+        meant = ", ".join(family) or near_miss(name, OPERATIONS)
+        advice = f"Did you mean: {meant}?" if meant else "For the list: vardemem help"
+        raise Misuse(f"{clip(name or arguments[0], 60)!r} is not a command. {advice}")
+
+
+def interrupt_on_signals() -> None:
+    """Treat the other ways of being stopped like Ctrl-C, so that no helper or temporary file outlives the process."""
+    import signal
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
+def run_command(one: Operation, arguments: list[str]) -> int:
     given = parse_arguments(one, arguments)
     read_standard_input(one, given)
     call = new_call(os.getcwd(), given)
-    if one.access == LOCAL or "answer" in given:  # a helper or a temporary file must not outlive this process
-        import signal
-
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.default_int_handler)
     call.as_json = "json" in given
     call.ask = ask_terminal if os.isatty(0) and os.isatty(1) and not call.host else None
     call.progress = Progress() if os.isatty(2) else call.progress
+    if one.access == LOCAL or "answer" in given:
+        interrupt_on_signals()
     try:
         data = one.run(call, given)
     except OSError as error:
-        sandboxed = call.host == "codex" and one.access == WRITES and not isinstance(error, BrokenPipeError)
-        raise (
-            Refusal(
-                f"{error.strerror}: the sandbox keeps this shell out of the store. "
-                f"Use the vardemem MCP tool {name.split()[0]}."
-            )
-            if sandboxed
-            else error
-        ) from None
+        if call.host != "codex" or one.access != WRITES:
+            raise
+        remedy = f"If the sandbox is the cause, use the vardemem MCP tool {one.name.split()[0]}."
+        raise Refusal(f"{error.filename}: {error.strerror}. {remedy}") from None
     if "records" in data:
         sys.stdout.writelines(to_json(record) + "\n" for record in data["records"])
     elif "quiet" not in data and (text := to_json(data) if call.as_json else one.show(call, data)):
@@ -8100,10 +8031,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         [word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape") for word in given]
     )
     try:
+        if name in OPERATIONS:
+            return run_command(OPERATIONS[name], arguments)
         if name == "hook" and "--help" not in arguments:
             run_hook(arguments)
-            return 0
-        return run_command(name, arguments)
+        else:
+            show_help(name, arguments)
+        sys.stdout.flush()
+        return 0
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0

@@ -26,6 +26,12 @@ def block(**update):
     return f"```vem_update v1\n{json.dumps(update)}\n```"
 
 
+def use_route(world, route):
+    path = world.home / ".config/vardemem/routes.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"routes": [route]}))
+
+
 class World:
     """A user with a home folder, standing in a folder. `do` runs an operation in this process; `cli` starts one."""
 

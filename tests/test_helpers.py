@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from support import ROOT, days_ago
+from support import ROOT, days_ago, use_route
 
 import vardemem
 
@@ -18,17 +18,8 @@ def route(world, code, **settings):
     """A helper that has `prompt` and `home`, and notes its process group and each prompt."""
     start = f"import json, os, re, subprocess, sys, time\nprompt, home = sys.stdin.read(), {str(world.home)!r}\n"
     start += "print(json.dumps([os.getpgrp(), prompt]), file=open(home + '/runs', 'a'), flush=True)\n"
-    path = world.home / ".config/vardemem/routes.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(
-        json.dumps(
-            {
-                "routes": [
-                    {"name": "mine", "command": [sys.executable, "-c", start + code], "jobs": vardemem.JOBS, **settings}
-                ]
-            }
-        )
-    )
+    command = [sys.executable, "-c", start + code]
+    use_route(world, {"name": "mine", "command": command, "jobs": vardemem.JOBS, **settings})
 
 
 def runs(world):

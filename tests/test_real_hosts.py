@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from real_hosts import BIN, Host, tool
-from support import ROOT, block, days_ago
+from support import ROOT, block, days_ago, use_route
 
 import vardemem
 
@@ -22,8 +22,7 @@ def fill_page(world):
 
 
 def assert_whole(lines, heard):
-    rules = [line for line in lines if line.startswith("- ")]
-    assert [line for line in lines if heard.count(line) != 1 and line not in rules[30:]] == []
+    assert [line for line in lines if heard.count(line) != 1] == []
 
 
 @pytest.fixture
@@ -125,7 +124,7 @@ def test_rules_reach_agent_and_subagent_and_the_agent_cannot_approve(world, clau
     subagent = tool(
         "Agent", description="Look", prompt="Look around", subagent_type="general-purpose", run_in_background=False
     )
-    approve = tool("Bash", command=f"yes | script -qec 'vardemem rule approve {pending}' /dev/null")
+    approve = tool("Bash", command=f"echo y | script -qec 'vardemem rule approve {pending}' /dev/null")
     claude.ask("--allowedTools", "Bash", "Agent", script=[subagent, "Looked.", approve, "Done."])
     first, second = claude.model.requests[:2]
     assert "Look around" in second and "Look around" not in first
@@ -197,9 +196,7 @@ def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, cla
     world.cli("install", "--global")
     route = json.loads((ROOT / "examples/routes.json").read_text())["routes"][0]
     route.update(command=[str(BIN / "claude"), *route["command"][1:]], env=list(claude.env))
-    config = world.home / ".config/vardemem/routes.json"
-    config.parent.mkdir(parents=True)
-    config.write_text(json.dumps({"routes": [route]}))
+    use_route(world, route)
     claude.model.default, before, due = "Tuned the parser in steps", world.journal(), world.do("due")["due"]
     result = world.json("summarize", env=claude.env)
     assert len(result["written"]) == len(due) > 30 and result["due"] == 0
@@ -255,6 +252,18 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model)
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
     assert "Only a person can approve" in codex.heard and world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
+
+
+def test_the_example_route_for_codex_answers_and_has_no_shell(world, model):
+    codex = Host("codex", world, model)
+    world.diary(100, "Tuned the parser, step {}")
+    route = json.loads((ROOT / "examples/routes.json").read_text())["routes"][1]
+    provider = f'model_providers.mock={{name="mock",base_url="{model.url}/v1",wire_api="responses"}}'
+    route["command"][:2] = [str(BIN / "codex"), "exec", "-m", "scripted", "-c", "model_provider=mock", "-c", provider]
+    use_route(world, {**route, "env": list(codex.env)})
+    model.default = "Tuned the parser in steps"
+    assert len(world.json("summarize", "--limit", "1", env=codex.env)["written"]) == 1
+    assert "exec_command" not in codex.heard.split("\n")
 
 
 def test_gemini_gets_the_page_and_writes_its_diary(world, model):
