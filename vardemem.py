@@ -1468,14 +1468,14 @@ def stamp_files(folder: str) -> dict[str, int]:
 def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> dict[str, int]:
     """For each folder that the index is made from, a number that changes whenever a file in it does.
 
-    Looking at ten years of files costs more than a search. So past the newest thousand, a server that looked a moment
+    Looking at ten years of files costs more than a search. So past the newest year's worth, a server that looked a moment
     ago, as `glances` records, trusts a folder whose own time is unchanged. Every append and rename changes that time.
     """
     journal = os.path.join(store.root, "journal")
     folders = [journal, os.path.join(store.root, "spine"), os.path.join(store.root, "rules"), store.preferences]
     stamps, days, now = {}, 0, time.monotonic()
     for folder in folders:
-        old_days = days > 1000 and folder.startswith(journal)
+        old_days = days > 360 and folder.startswith(journal)
         changed = os.stat(folder).st_ctime_ns if old_days else 0
         if folder in glances and glances[folder][0] == changed and now < glances[folder][1]:
             stamps[folder] = glances[folder][2]
@@ -2974,7 +2974,7 @@ IRREGULAR = (
 QUERY_LIMIT, TERM_LIMIT = 10_000, 48
 BM25 = "ifnull(-bm25(search), 1)"  # with no lengths stored, it is 0/0 when passages average three words
 RARE_POSTINGS = 2000  # the rarest terms, up to this many matches in all, are scored one match at a time
-SCORED_POSTINGS = 30_000  # the next, up to this many, are scored by SQLite; beyond that, words only narrow each other
+SCORED_POSTINGS = 20_000  # the next, up to this many, are scored by SQLite; beyond that, words only narrow each other
 BORROWING = ((-1, 0.7), (-2, 0.5), (1, 0.4))  # a short entry is read with its neighbours: their offset, and their share
 SHORT_ENTRY = 220  # characters; borrowing fades beyond it
 DAY_SHARE, SCATTERED_SHARE = 0.2, 0.7  # what a word counts for elsewhere on the day, and elsewhere in the entry
@@ -3033,6 +3033,16 @@ class Query:
     def names(self, day: int) -> bool:
         """People write of a day on that day or in the three after it."""
         return any(re.match(self.days, day_name(max(day - late, 1))) for late in range(4))
+
+    def spans(self, newest: int) -> list[tuple[int, int]]:
+        """The runs of days that are named. A month with no year is the diary's last two of that name."""
+        last_year = int(day_name(newest)[:4])
+        years = [f"{year:04}" for year in (last_year, last_year - 1)] if self.days[:1] == "." else [self.days[:4]]
+        starts = [f"{year}-{self.days[5:7] or '01'}-{self.days[8:] or '01'}" for year in years]
+        length = 1 if self.days[8:] else 31 if self.days[5:7] else 366
+        return [
+            (day_number(start), day_number(start) + length + 2) for start in starts if is_day(start) and start < "5"
+        ]
 
     def bonus(self, text: str, passage: str) -> float:
         """What can be told only from the text: phrases, exact spelling, and whether the entry is about the subject."""
@@ -3101,21 +3111,24 @@ class Ranking:
         return {row: rarity * min(abs(score / once), 1.3) for row, score in rows}
 
     def common_postings(self, unless: str) -> dict[int, float]:
-        """The best passages that have only common words, with those words' joint score."""
-        scored, found = self.affordable(self.common, SCORED_POSTINGS), {}
-        if scored:
-            expression = f"({' OR '.join(scored)}){unless}"
-            found = dict(
-                self.match(f"rowid, {BM25} / 1.7", expression, f"ORDER BY 2 DESC, 1 DESC LIMIT {self.pool * 2}")
-            )
-        for length in sorted({len(self.common), (len(self.common) + 1) // 2, len(scored) + 1}):
-            if len(scored) < length <= len(self.common):
-                terms = self.common[:length]
-                score = sum(map(self.rarity, terms))
-                for (row,) in self.match(
-                    "rowid", f"({' AND '.join(terms)}){unless}", f"ORDER BY 1 DESC LIMIT {self.pool}"
-                ):
-                    found[row] = max(score, found.get(row, 0))
+        """The best passages that have only common words, with those words' joint score.
+
+        Those that have all of the words beat the rest, so if there are plenty, the rest need not be scored.
+        """
+        scored, found = self.affordable(self.common, SCORED_POSTINGS), dict[int, float]()
+        newest, best = f"ORDER BY 1 DESC LIMIT {self.pool}", f"ORDER BY 2 DESC, 1 DESC LIMIT {self.pool * 2}"
+        lengths = {len(self.common), max((len(self.common) + 1) // 2, len(scored) + 1), len(scored) + 1}
+        for terms in (self.common[:length] for length in sorted(lengths, reverse=True) if length <= len(self.common)):
+            if len(found) < self.pool and (len(terms) > 1 or not scored):
+                rows = self.match("rowid", f"({' AND '.join(terms)}){unless}", newest)
+                found = {**dict.fromkeys((row[0] for row in rows), sum(map(self.rarity, terms))), **found}
+        searches = [(scored, best)] if scored and len(found) < self.pool else []
+        for first, last in self.query.spans(self.index.value("SELECT max(n) FROM entries") >> DAY_SHIFT):
+            low, high = (row << PASSAGE_BITS for row in rows_of_days(first, last))
+            searches.append((self.common, f"AND rowid >= {low} AND rowid <= {high} {best}"))
+        for terms, ending in searches:
+            for row, score in self.match(f"rowid, {BM25} / 1.7", f"({' OR '.join(terms)}){unless}", ending):
+                found[row] = max(score, found.get(row, 0))
         return found
 
     def add_up(self, postings: list[dict[int, float]]) -> None:
@@ -3202,7 +3215,8 @@ class Filters:
         expired = f"SELECT n FROM entries WHERE {of_type('episode')} AND n + 0 < {oldest}"
         chosen = " AND ".join([*conditions, "n BETWEEN {} AND {}".format(*self.rows)])
         self.entries = f"{chosen} AND type IN {sql_list(SEARCHED_TYPES)} AND (type != 'episode' OR n >= {oldest})"
-        self.passages = f"AND rowid BETWEEN {self.rows[0] << PASSAGE_BITS} AND {self.rows[1] << PASSAGE_BITS}"
+        dated = given.get("since") or given.get("until")
+        self.passages = "AND rowid BETWEEN {} AND {}".format(*(n << PASSAGE_BITS for n in self.rows)) if dated else ""
         self.passages += f" AND rowid >> {PASSAGE_BITS} IN (SELECT n FROM entries WHERE {chosen})" * bool(conditions)
         self.passages += f" AND rowid >> {PASSAGE_BITS} NOT IN ({expired})" * bool(
             call.index.value(expired + " LIMIT 1")

@@ -102,7 +102,10 @@ def test_filters_and_an_empty_query(world):
             assert [text[6:] for text in world.found(**query, **filters)] == expected.split(), (query, filters)
 
 
-def test_a_date_in_the_question_favours_its_days(world):
+@pytest.mark.parametrize("rare", [2000, 5])
+def test_a_date_in_the_question_favours_its_days(world, monkeypatch, rare):
+    monkeypatch.setattr(vardemem, "RARE_POSTINGS", rare)
+    world.load({"date": "2025-12-20", "text": f"Deployed again and again, no. {at + 100}"} for at in range(200))
     world.load({"date": f"2025-{month:02}-10", "text": f"Deployed build {month}"} for month in range(1, 13))
     for question in ("what was deployed in March?", "deployed on 8 March 2025", "deployed 2025-03-10"):
         assert world.found(question)[0] == "Deployed build 3"
