@@ -1468,8 +1468,8 @@ def stamp_files(folder: str) -> dict[str, int]:
 def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> dict[str, int]:
     """For each folder that the index is made from, a number that changes whenever a file in it does.
 
-    Looking at ten years of files costs more than a search. So past the newest year's worth, a server that looked a moment
-    ago, as `glances` records, trusts a folder whose own time is unchanged. Every append and rename changes that time.
+    Looking at ten years of files costs more than a search. So past the newest year's worth, a server that looked
+    a moment ago, as `glances` records, trusts a folder whose own time is unchanged. Appends and renames change it.
     """
     journal = os.path.join(store.root, "journal")
     folders = [journal, os.path.join(store.root, "spine"), os.path.join(store.root, "rules"), store.preferences]

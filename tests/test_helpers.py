@@ -86,7 +86,7 @@ def test_good_answers_are_written_with_their_route(diary, answer):
         ("subprocess.Popen(['sleep', '99'])", "empty"),
         ("print(prompt)", "lines, not one"),
         ('print("I\'m sorry, I cannot summarize the parser")', "refusal"),
-        (f"print({GOOD!r} + ' on port 80')", "names 80"),
+        (f"print({GOOD!r} + ' on port 808')", "names 808"),
         (f"print({GOOD!r} + ' in lexer.py')", "names lexer.py"),
         (f"print({GOOD!r} + ' with Redis')", "names Redis"),
         ("print('Various things happened over this period')", "too few"),

@@ -79,6 +79,17 @@ def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_ne
     assert "-Fixed `ls` and $(x)" in claude.heard and "| Early days" in claude.heard
 
 
+def test_the_reminder_reaches_claude_once_and_its_entry_is_the_only_one(world, claude):
+    world.do("config", name="remind", value="always")
+    world.cli("install")
+    edit = tool("Write", file_path=str(world.folder / "a.txt"), content="hi")
+    claude.ask(
+        "--allowedTools", "Write", script=[edit, "Done.", tool("Bash", command="vardemem add 'Made a.txt'"), "Noted."]
+    )
+    assert [request.count("this session has changed a.txt") for request in claude.model.requests] == [0, 0, 1, 1]
+    assert world.texts() == ["Made a.txt"]
+
+
 def test_claude_may_not_run_the_other_commands_or_edit_the_store(world, claude):
     world.add("First")
     world.cli("install")
