@@ -1403,6 +1403,8 @@ def passage_rows(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[int, str]]:
 SCHEMA = """
 CREATE TABLE folders (folder TEXT PRIMARY KEY, stamp INT) WITHOUT ROWID;
 CREATE TABLE files (folder TEXT, name TEXT, stamp INT, day TEXT, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+CREATE TABLE loaded (path TEXT PRIMARY KEY, day TEXT, length INT, checksum TEXT) WITHOUT ROWID;
+CREATE INDEX loaded_by_day ON loaded (day);
 CREATE INDEX files_by_day ON files (day);
 CREATE TABLE problems (source TEXT, path TEXT, line INT, problem TEXT);
 CREATE TABLE entries (n INTEGER PRIMARY KEY, id TEXT, day TEXT, time TEXT, type TEXT, instant INT, actor TEXT,
@@ -1489,13 +1491,15 @@ def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> dict
     return stamps
 
 
-def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[tuple[str, int, str]]]:
+def read_day(
+    day: str, paths: Iterable[str], read: Callable[[str], str] = read_text
+) -> tuple[list[Entry], list[tuple[str, int, str]]]:
     """A day's entries in order of instant, each once, and the (path, line, problem) of any damage."""
     entries: dict[str, Entry] = {}
     problems = []
     for path in sorted(paths):
         try:
-            file = DayFile(day, read_text(path))
+            file = DayFile(day, read(path))
         except OSError as error:
             problems.append((path, 0, f"it cannot be read ({error.strerror}). Check its permissions"))
             continue
@@ -1572,7 +1576,7 @@ class Loader:
             self.db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?)", by_day[day])
             self.db.execute("DELETE FROM files WHERE day = ? AND stamp IS NULL", (day,))
             if day:
-                self.load_day(day)
+                self.load_day(day, [os.path.join(folder, name) for folder, name, _, _ in by_day[day]])
             else:
                 for folder, name, stamp, _ in by_day[day]:
                     self.load_file(os.path.join(folder, name), stamp is not None)
@@ -1626,19 +1630,51 @@ class Loader:
         columns = ":path, :rank, :id, :scope, :kind, :importance, :pinned, :tags, :unreviewed, :body"
         self.db.execute(f"INSERT INTO rules VALUES ({columns})", row)
 
-    def load_day(self, day: str) -> None:
-        """Replace a day's rows from the first that differs. After an append, that is only the new ones."""
-        paths = self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))
-        entries, problems = read_day(day, [path for (path,) in paths])
-        self.report(day, problems)
+    def read_and_note(self, day: str, path: str) -> str:
+        """A day file's content. If it ends with an entry, it is noted, so that what is added can be read alone."""
+        content = read_text(path)
+        length = len(content) if content.endswith(" -->\n") else -1
+        self.db.execute("REPLACE INTO loaded VALUES (?, ?, ?, ?)", (path, day, length, checksum(content)))
+        return content
+
+    def appended(self, day: str, path: str, last: int) -> list[Entry] | None:
+        """The entries added to a file, if that is all that happened to it and they come after the instant `last`."""
+        noted = self.db.execute("SELECT length, checksum FROM loaded WHERE path = ? AND length > 0", (path,)).fetchone()
+        if not noted or self.db.execute("SELECT 1 FROM problems WHERE source = ?", (day,)).fetchone():
+            return None
+        try:
+            content = self.read_and_note(day, path)
+        except OSError:
+            return None
+        if checksum(content[: noted[0]]) != noted[1] or not content.startswith("\n" + OPENER, noted[0]):
+            return None
+        end = DayFile(day, content[noted[0] :])
+        instants = [last, *(entry.instant for entry in end.entries)]
+        typed = any(first == final for spans in end.spans.values() for first, final in spans)
+        known = any(self.db.execute("SELECT 1 FROM entries WHERE id = ?", (id,)).fetchone() for id in end.spans)
+        in_order = instants == sorted(set(instants)) and len(end.spans) == len(end.entries)
+        return end.entries if in_order and not (end.problems or typed or known) else None
+
+    def load_day(self, day: str, changed: list[str]) -> None:
+        """Replace a day's rows from the first that differs. After an append, only the new entries are even read."""
         number = day_number(day)
         first, last = rows_of_days(number, number)
+        select = "SELECT * FROM entries WHERE n BETWEEN ? AND ?"
+        newest = self.db.execute(select + " ORDER BY n DESC LIMIT 1", (first, last)).fetchone()
+        entries = self.appended(day, changed[0], newest[5]) if newest and len(changed) == 1 else None
+        if entries is None:
+            paths = self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,)).fetchall()
+            self.db.execute("DELETE FROM loaded WHERE day = ?", (day,))
+            entries, problems = read_day(day, [row[0] for row in paths], lambda path: self.read_and_note(day, path))
+            self.report(day, problems)
+        else:
+            first = newest[0] + 1
         rows = [
             (n, e.id, day, e.time, e.type, e.instant, plain_name(e.fields.get("actor", "")), entry_weight(e))
             + (json.dumps(e.fields) if e.fields else "{}", e.text)
             for n, e in enumerate(entries, first)
         ]
-        old = self.db.execute("SELECT * FROM entries WHERE n BETWEEN ? AND ?", (first, last)).fetchall()
+        old = self.db.execute(select, (first, last)).fetchall()
         same = next((at for at, pair in enumerate(zip(old, rows)) if pair[0] != pair[1]), min(len(old), len(rows)))
         stale = (first + same, last)
         marks = [(n, *mark) for n, e in enumerate(entries[same:], stale[0]) for mark in entry_marks(e)]

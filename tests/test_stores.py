@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import sqlite3
 import stat
@@ -233,6 +234,34 @@ def test_a_harmed_index_changes_no_answer(used, harm):
     elif harm == "folder":
         path.mkdir()
     assert answers(used) == before
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_index_kept_up_to_date_answers_as_a_fresh_one_does(world, seed):
+    generator, ids = random.Random(seed), [world.add("The first step")]
+
+    def change_a_file():
+        path, content = generator.choice(sorted(world.journal().items()))
+        twice, torn = content[content.rfind(b"\n<!-- entry") :], content[: generator.randrange(len(content) + 1)]
+        path.write_bytes(
+            generator.choice([content + b"A typed step\n", content + twice, torn, content.replace(b"step", b"walk", 1)])
+        )
+
+    for step in range(60):
+        world.shift += generator.choice([1, 1, 1, -5])
+        action = generator.randrange(8)
+        if action == 0:
+            change_a_file()
+        elif action == 1:
+            world.do("task add", title=f"Task of step {step}")
+        elif action == 2:
+            vardemem.refusal_of(world.add, f"Corrected step {step}", supersedes=generator.choice(ids))
+        else:
+            ids.append(world.add(f"Work at step {step}", date=days_ago(generator.randrange(1, 3))))
+        kept = [*answers(world), world.texts(), world.do("recall", query="step walk", limit=99)]
+        if step % 6 == 5:
+            (world.store / "local/index.sqlite").unlink()
+            assert [*answers(world), world.texts(), world.do("recall", query="step walk", limit=99)] == kept
 
 
 def test_a_locked_index_changes_no_answer(used):

@@ -65,7 +65,7 @@ class Bench:
             times.append(seconds)
             memory = peak
         self.bare = median(bare)
-        return median(times[1:]) / self.bare, memory
+        return median(one / other for one, other in zip(times[1:], bare[1:])), memory
 
     def fill(self, days, entries, sentences, tasks, rules, writers):
         source = self.folder / "diary.jsonl"
