@@ -3552,6 +3552,15 @@ def consult(call: Call, route: Data, job: Job, stopped: Callable[[], bool] = boo
     raise Refusal(reason)
 
 
+NUMBER_WORDS = dict(
+    zip(
+        "two three four five six seven eight nine ten eleven twelve twenty thirty forty fifty sixty seventy eighty "
+        "ninety hundred thousand million".split(),
+        map(str, [*range(2, 13), *range(20, 101, 10), 10**3, 10**6]),
+    )
+)
+
+
 def numbers_in(text: str) -> set[str]:
     return {number.lstrip("0") for number in re.findall(r"\d+(?:\.\d+)*", re.sub(r"(?<=\d),(?=\d{3})", "", text))}
 
@@ -3560,14 +3569,20 @@ def check_grounded(text: str, source: str) -> None:
     """Refuse a text that names what its source does not, or that has too little in common with it."""
     dates = r"\d{4}-\d\d-\d\d"
     days, lower = re.findall(dates, source), source.lower()
-    known = numbers_in(re.sub(dates, " ", source)) | {day[:4] for day in days}
+    known = numbers_in(re.sub(dates, " ", source))
     undated = re.sub(dates, lambda match: " " if days and min(days) <= match[0] <= max(days) else match[0], text)
+    for year in {day[:4] for day in days}:
+        undated = re.sub(rf"(?i)(\b(?:in|of|during|early|late|{MONTH}(?: [-–\d]{{1,5}},?)?)) {year}\b", r"\1", undated)
     for month in {MONTHS[int(day[5:7]) - 1] for day in days if "01" <= day[5:7] <= "12"}:
         undated = re.sub(
             rf"(?i)\b{month[:3]}(?:{month[3:]})?\b\.?(?: \d\d?(?:st|nd|rd|th)?(?:[-–]\d\d?)?\b)?", " ", undated
         )
     names = re.findall(r"(?<=[a-z,] )[A-Z]\w+|\w*[a-z][A-Z]\w*|\w+(?:[_.]\w\w+|-\d+)+|\w*[a-zA-Z]\d\w*", undated)
-    for unknown in [*sorted(numbers_in(undated) - known), *(name for name in names if stem(name.lower()) not in lower)]:
+    spelt = (word for word in words_of(undated) if word in NUMBER_WORDS and NUMBER_WORDS[word] not in known)
+    for unknown in [
+        *sorted(numbers_in(undated) - known),
+        *(name for name in [*names, *spelt] if stem(name.lower()) not in lower),
+    ]:
         raise Refusal(f"it names {unknown or 0}, which the source does not")
     words = key_words(undated)
     if len(words & key_words(source)) <= max(len(words) * 2 / 3 - 1, 0):
@@ -6315,6 +6330,7 @@ HOSTS: dict[str, Data] = {
 }
 EDIT_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace")
 QUIET_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite", "read_file", "glob", "grep_search")
+LOOKING = r"(?:ls|cat|head|tail|wc|pwd|grep|rg|git (?:status|log|diff|show))\b"
 OWN_CALL = (
     r"^mcp_\S*vardemem\S*?_+(\w+) "
     r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
@@ -6340,8 +6356,9 @@ class ToolCall:
         command = str(given.get("command", ""))[:2000]
         own = re.search(OWN_CALL, f"{self.name} {command}")
         self.own = next(filter(None, own.groups())) if own else ""  # the vardemem command that it is
-        only_ours = self.own and not set(command.partition("\n")[0]) & set(";&|")
-        self.may_edit = self.name not in EDIT_TOOLS + QUIET_TOOLS and not only_ours  # unseen, as a shell can
+        harmless = self.own or ("\n" not in command and re.match(LOOKING, command))
+        harmless = harmless and not set(command.partition("\n")[0]) & set(";&|>")
+        self.may_edit = self.name not in EDIT_TOOLS + QUIET_TOOLS and not harmless  # unseen, as a shell can
         self.lingers = self.name in ("Agent", "Task") or bool(given.get("run_in_background"))
 
 
@@ -6723,6 +6740,9 @@ class Hook:
         call, store = self.call, self.call.store
         snapshot = {"parts": self.render(), "news": user_news(call)}
         session = self.session()
+        transcript = session.state["transcript"]
+        if not session.state["started"] and self.text("source") in ("resume", "fork") and os.path.isfile(transcript):
+            session.state["offset"] = os.path.getsize(transcript)
         session.state["started"] = session.state["started"] or call.clock()
         session.save()
         remember(store, "seen.json", {plain_name(call.actor): call.clock()})

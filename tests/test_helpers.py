@@ -87,6 +87,8 @@ def test_good_answers_are_written_with_their_route(diary, answer):
         ("print(prompt)", "lines, not one"),
         ('print("I\'m sorry, I cannot summarize the parser")', "refusal"),
         (f"print({GOOD!r} + ' on port 808')", "names 808"),
+        (f"print({GOOD!r} + ' a thousand times')", "names thousand"),
+        (f"print({GOOD!r} + ' on port {days_ago(75)[:4]}')", "names 20"),
         (f"print({GOOD!r} + ' in lexer.py')", "names lexer.py"),
         (f"print({GOOD!r} + ' with Redis')", "names Redis"),
         ("print('Various things happened over this period')", "too few"),
@@ -100,6 +102,16 @@ def test_a_bad_answer_is_tried_once_more_and_then_nothing_is_written(diary, code
     assert reason in rejected["reason"] and not (diary.store / "spine").exists()
     assert [reason in prompt for _, prompt in runs(diary)] == [False, True]
     assert_no_process_is_left(diary)
+
+
+def test_a_summary_may_name_its_days_and_spell_out_its_numbers():
+    source = "2026-03-04 Moved 3 workers\n2026-03-09 Tuned the parser"
+    for text in (
+        "Moved three workers in March 2026",
+        "March 4-9, 2026: tuned the parser",
+        "Tuned the parser on 2026-03-09",
+    ):
+        assert vardemem.only_line([text], 200, source) == text
 
 
 def test_a_helper_gets_an_empty_folder_and_only_the_variables_that_are_named(diary):

@@ -163,12 +163,20 @@ def test_another_sessions_entry_does_not_hide_this_ones_work(world):
 
 def test_an_edit_made_while_no_tool_ran_is_not_the_sessions(world):
     idle, session = Session(world, "idle").start(), Session(world).start()
-    session.shell("ls")
+    session.shell("true")
     session.say("There are no files.")
     path = world.folder / "mine.txt"
     path.write_text("Typed in an editor")
     os.utime(path, (time.time() + 60,) * 2)
     assert session.stop() == "" and session.fire("SessionEnd") == idle.fire("SessionEnd") == [] and not world.journal()
+
+
+def test_a_session_that_only_looks_is_not_credited_with_anothers_edit(world):
+    session = Session(world).start()
+    time.sleep(0.02)
+    (world.folder / "theirs.txt").write_text("x")
+    session.shell("git status")
+    assert session.stop() == ""
 
 
 def test_without_a_transcript_git_tells_what_changed(world):
