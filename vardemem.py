@@ -1431,7 +1431,7 @@ CREATE TABLE tally AS SELECT 0 AS passages;
 """
 SEARCH_TABLE = """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(text, content = '', columnsize = 0, tokenize = 'porter unicode61 remove_diacritics 2')"""
-SCHEMA_VERSION = 1  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 2  # raise it whenever the schema or anything derived into it changes
 GLANCE_SECONDS = 1
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 STANDS = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
@@ -1530,6 +1530,8 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
         yield link.partition(":")[::2]
     if "[[" in entry.text:
         yield from (("mentions", title) for title in mentioned_titles(entry.text))
+    if "\0" in entry.text:
+        yield "nul", ""
     if entry.type in ("task", "cycle"):
         yield "task", task_key(entry)
     elif entry.type in ("fact", "skill", "correction"):
@@ -3221,6 +3223,8 @@ class Ranking:
 # ======================================================================================================================
 
 PATTERN_SECONDS = 10
+PATTERN_TOKEN = r"(?s)\\N\{.*?}|\\[xuU\d]\w*|\\.|\[\^?]?(?:\\.|[^]\\])*]|\{[\d,]*}|\(\?:?|."
+MOST_OUTLINES = 4  # testing more costs as much as the regular expression that they spare
 
 
 class Filters:
@@ -3267,6 +3271,42 @@ def rank_matches(call: Call, query: Query, filters: Filters, pool: int) -> tuple
     return [(n, passage) for _, passage, n in scored], ranking.estimate(), bool(ranking.common)
 
 
+def spell_outlines(branches: list[list[list[str]]]) -> list[str]:
+    """Every spelling of some branches, each a row of parts that have one or more spellings of their own."""
+    outlines = []
+    for parts in branches:
+        starts = [""]
+        for part in parts:
+            ends = part if len(starts) * len(part) <= MOST_OUTLINES else ["%"]
+            starts = [start + end for start in starts for end in ends]
+        outlines += starts
+    return outlines if len(outlines) <= MOST_OUTLINES else ["%"]
+
+
+def outlines_of(pattern: re.Pattern[str]) -> list[str]:
+    """LIKE patterns, one of which every match has. Whatever is not plain text, or may be absent, becomes %."""
+    if pattern.flags & re.VERBOSE or ("(?" in pattern.pattern and "#" in pattern.pattern):
+        return ["%"]  # a comment may hold anything
+    groups: list[tuple[str, list[list[list[str]]]]] = [("", [[]])]  # how each open group began, and its branches
+    for token in re.findall(PATTERN_TOKEN, pattern.pattern):
+        branches, char = groups[-1][1], token[-1]
+        if token[0] == "(":
+            groups.append((token, [[]]))
+        elif token == ")":
+            opener = groups.pop()[0]
+            groups[-1][1][-1].append(["%"] if opener == "(?" else spell_outlines(branches))
+        elif token == "|":
+            branches.append([])
+        elif token[0] in "*?{":
+            branches[-1][-1:] = [["%"]]
+        elif token[0] in ".^$+[" or (token[0] == "\\" and (char.isalnum() or len(token) > 2)):
+            branches[-1].append(["%"])
+        else:  # LIKE ignores case within ASCII alone, and i, k and s have forms outside it
+            unsure = pattern.flags & re.IGNORECASE and (not char.isascii() or char in "iksIKS")
+            branches[-1].append(["_" if unsure else char])
+    return [f"%{outline[:100]}%" for outline in spell_outlines(groups[0][1])]
+
+
 def exact_matches(
     call: Call, pattern: str, literal: bool, filters: Filters, pool: int
 ) -> tuple[list[tuple[int, str]], int, bool]:
@@ -3282,17 +3322,20 @@ def exact_matches(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they are addressed to programmers
-            search = re.compile(re.escape(pattern) if literal else pattern, re.MULTILINE).search
+            compiled = re.compile(re.escape(pattern) if literal else pattern, re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
         call.notices.append(f"That is not a regular expression ({error}), so it was searched for as it stands.")
         return exact_matches(call, pattern, True, filters, pool)
-    needle = pattern if literal or not set(pattern) & set(".^$*+?{}[]\\|()") else ""
-    query = f"SELECT n, text FROM entries WHERE instr(text, ?) AND {filters.entries} ORDER BY n DESC"
-    index, handler = call.index, signal.signal(signal.SIGALRM, give_up)
+    index, search, outlines = call.index, compiled.search, outlines_of(compiled)
+    sieves = ["text LIKE ?"] * len(outlines)
+    if index.value("SELECT 1 FROM marks WHERE kind = 'nul'"):  # LIKE reads no further than one
+        sieves.append("instr(text, char(0))")
+    query = f"SELECT n, text FROM entries WHERE ({' OR '.join(sieves)}) AND {filters.entries} ORDER BY n DESC"
+    handler = signal.signal(signal.SIGALRM, give_up)
     signal.alarm(PATTERN_SECONDS)
     try:
         found = index.attempt(
-            lambda: [n for n, text in index.db.execute(query, (needle, *filters.values)) if search(text)]
+            lambda: [n for n, text in index.db.execute(query, (*outlines, *filters.values)) if search(text)]
         )
         rows = index.rows(f"SELECT n, text FROM entries WHERE n IN {sql_list(found[:pool])} ORDER BY n DESC")
         starts = [
@@ -8065,7 +8108,7 @@ def interrupt_on_signals() -> None:
 
 
 def run_command(one: Operation, arguments: list[str]) -> int:
-    given = parse_arguments(one, arguments)
+    given = parse_arguments(one, arguments) if arguments else {}  # a bare `hello` need not import argparse
     read_standard_input(one, given)
     call = new_call(os.getcwd(), given)
     call.as_json = "json" in given
