@@ -1861,10 +1861,21 @@ class Index:
         self.db.execute("DELETE FROM unsearched")
         self.db.execute("COMMIT")
 
-    def ready_search(self) -> None:
-        """Bring the full-text table up to date. It is left until now so that no other command pays for it."""
-        self.upkeep = [Index.catch_up, Index.catch_up_search]
-        self.attempt(self.catch_up_search)
+    def ready_search(self, listing: str = "", *values: object) -> None:
+        """Bring the full-text table up to date. It is left until now so that no other command pays for it.
+
+        The rows of the query `listing`, if there is one, go in the table `listed`, for every term's query to share.
+        """
+
+        def get_ready(index: Index) -> None:
+            index.catch_up_search()
+            if listing:
+                index.db.execute("CREATE TEMP TABLE IF NOT EXISTS listed (n INTEGER PRIMARY KEY)")
+                index.db.execute("DELETE FROM listed")
+                index.db.execute(f"INSERT INTO listed {listing}", values)
+
+        self.upkeep = [Index.catch_up, get_ready]
+        self.attempt(lambda: get_ready(self))
 
     def rows(self, query: str, *values: object) -> list[Any]:
         rows: list[Any] = self.attempt(lambda: self.db.execute(query, values).fetchall())
@@ -3101,15 +3112,14 @@ def stands_alone(token: str, text: str) -> bool:
 
 
 class Ranking:
-    """The scores of the entries that match a query. `only` narrows the full-text table, and `values` belong to it.
+    """The scores of the entries that match a query. `only` narrows the full-text table, which is ready.
 
     A term scores by its rarity, and a little more if it is repeated. Passages are all of about one length, so
     nothing corrects for length, which spares SQLite a look-up for every match.
     """
 
-    def __init__(self, index: Index, query: Query, only: str, values: Sequence[object], pool: int) -> None:
-        self.index, self.query, self.only, self.values, self.pool = index, query, only, values, pool
-        index.ready_search()
+    def __init__(self, index: Index, query: Query, only: str, pool: int) -> None:
+        self.index, self.query, self.only, self.pool = index, query, only, pool
         self.total = index.value("SELECT passages FROM tally")
         self.counts = dict(filter(None, map(self.count, query.terms)))
         terms = sorted(self.counts, key=self.counts.__getitem__)
@@ -3126,7 +3136,7 @@ class Ranking:
 
     def match(self, columns: str, expression: str, ending: str = "") -> list[Any]:
         query = f"SELECT {columns} FROM search WHERE search MATCH ? {self.only} {ending}"
-        return self.index.rows(query, expression, *self.values)
+        return self.index.rows(query, expression)
 
     def count(self, term: str) -> tuple[str, int] | None:
         """A term and its number of matches. A word that is nowhere may be the start of one that is."""
@@ -3257,15 +3267,19 @@ class Filters:
         self.entries = f"{chosen} AND type IN {sql_list(SEARCHED_TYPES)} AND (type != 'episode' OR n >= {oldest})"
         dated = given.get("since") or given.get("until")
         self.passages = "AND rowid BETWEEN {} AND {}".format(*(n << PASSAGE_BITS for n in self.rows)) if dated else ""
-        self.passages += f" AND rowid >> {PASSAGE_BITS} IN (SELECT n FROM entries WHERE {chosen})" * bool(conditions)
-        self.passages += f" AND rowid >> {PASSAGE_BITS} NOT IN ({expired})" * bool(
-            call.index.value(expired + " LIMIT 1")
-        )
+        self.listing = ""  # a query for the entries to keep or, where that is nearly all, for those to leave out
+        if conditions:
+            self.listing = f"SELECT n FROM entries WHERE {self.entries}"
+            self.passages += f" AND rowid >> {PASSAGE_BITS} IN listed"
+        elif call.index.value(expired + " LIMIT 1"):
+            self.listing = expired
+            self.passages += f" AND rowid >> {PASSAGE_BITS} NOT IN listed"
 
 
 def rank_matches(call: Call, query: Query, filters: Filters, pool: int) -> tuple[list[tuple[int, str]], int, bool]:
     """The best (n, passage) pairs, how many entries match, and whether that count is an estimate."""
-    ranking = Ranking(call.index, query, filters.passages, filters.values, pool)
+    call.index.ready_search(filters.listing, *filters.values)
+    ranking = Ranking(call.index, query, filters.passages, pool)
     rows = call.index.rows(f"SELECT n, text, weight FROM entries WHERE n IN {sql_list(ranking.shortlist())}")
     scored = sorted(((*ranking.score(*row), row[0]) for row in rows), key=lambda hit: (hit[0], hit[2]), reverse=True)
     return [(n, passage) for _, passage, n in scored], ranking.estimate(), bool(ranking.common)

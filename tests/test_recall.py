@@ -181,6 +181,7 @@ def test_a_runaway_pattern_is_stopped(world, monkeypatch):
 def test_episodes_expire_from_search_and_never_reach_the_page(world):
     world.add("Old episode", type="episode", date=days_ago(31))
     world.add("New episode", type="episode", date=days_ago(29))
+    assert world.found("episode", type="episode") == ["New episode"]
     assert world.found("episode") == world.found() == ["New episode"] and "episode" not in world.page()
     world.do("config", name="episode_days", value=60)
     assert len(world.found("episode")) == 2

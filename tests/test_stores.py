@@ -272,6 +272,19 @@ def test_a_locked_index_changes_no_answer(used):
     holder.close()
 
 
+def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch):
+    id, count = used.add("Work by another", actor="sam"), vardemem.Ranking.count
+
+    def harm_then_count(ranking, term):
+        (used.store / "local/index.sqlite").write_bytes(b"x" * 9000)
+        counted = count(ranking, term)
+        assert ranking.index.trouble
+        return counted
+
+    monkeypatch.setattr(vardemem.Ranking, "count", harm_then_count)
+    assert [fact["id"] for fact in used.do("recall", query="work", actor="sam")["facts"]] == [id]
+
+
 def test_a_read_only_store_is_read_and_a_write_is_refused(used):
     used.page()
     used.add("Not yet indexed")

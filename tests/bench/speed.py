@@ -137,6 +137,7 @@ class Bench:
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
+            "recall by actor": fixed("recall", stores.QUERIES["a question"], "--actor", "codex"),
             "recall --regex": fixed("recall", "--regex", r"timeout \w+ cache"),
             **{
                 name: fixed(*name.split())

@@ -37,15 +37,15 @@ def sentence(generator):
 
 
 def write_diary(path, days, entries, sentences, tasks, seed=1):
-    """JSON Lines for `import`. One entry in fifty is a decision, and four tasks in five are done."""
+    """JSON Lines for `import`. One entry in five has a tag and an actor, one in fifty is a decision, and four tasks
+    in five are done."""
     generator, first = random.Random(seed), datetime.date.today() - datetime.timedelta(days)
     with open(path, "w") as file:
         for at in range(entries):
             day = (first + datetime.timedelta(at * days // entries)).isoformat()
             text = "\n".join(sentence(generator) for _ in range(sentences))
-            labels = (
-                {"type": "decision"} if at % 50 == 7 else {"tags": [generator.choice(COMMON)]} if at % 5 == 0 else {}
-            )
+            labels = {"type": "decision"} if at % 50 == 7 else {}
+            labels = {"tags": [generator.choice(COMMON)], "actor": "codex"} if at % 5 == 0 else labels
             print(json.dumps({"date": day, "text": text, **labels}), file=file)
         for number in range(1, tasks + 1):
             day, title = (
