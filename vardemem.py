@@ -3362,12 +3362,10 @@ def exact_matches(
 
 
 def newest_matches(call: Call, filters: Filters, pool: int) -> tuple[list[tuple[int, str]], int, bool]:
-    rows = call.index.rows(
-        f"SELECT n, text FROM entries WHERE {filters.entries} ORDER BY n DESC LIMIT {pool}", *filters.values
-    )
-    count = call.index.value(
-        f"SELECT count(*) FROM (SELECT 1 FROM entries WHERE {filters.entries} LIMIT 10000)", *filters.values
-    )
+    matching = f"FROM entries WHERE {filters.entries}"
+    rows = call.index.rows(f"SELECT n, text {matching} ORDER BY n DESC LIMIT {pool}", *filters.values)
+    counting = f"SELECT count(*) FROM (SELECT 1 {matching} LIMIT 10000)"
+    count = len(rows) if len(rows) < pool else call.index.value(counting, *filters.values)
     return [(n, text[: PASSAGE * 2]) for n, text in rows], count, count == 10000
 
 
@@ -4714,7 +4712,7 @@ def find_titles(call: Call, titles: Collection[str]) -> dict[str, str]:
             f"%{''.join(char if char.isascii() and char.isalnum() else '%' for char in title[:20])}%"
             for title in titles
         ]
-        likely = " OR ".join(["substr(text, 1, 200) LIKE ?"] * len(patterns)) if len(patterns) < 20 else "1"
+        likely = " OR ".join(["text LIKE ?"] * len(patterns)) if len(patterns) < 20 else "1"
         query = f"SELECT substr(text, 1, 800), id FROM entries WHERE ({likely}) AND type IN {sql_list(SEARCHED_TYPES)}"
         found = {plain_name(headline(text)): id for text, id in call.index.rows(query, *patterns * (likely != "1"))}
         found.update(
