@@ -6682,7 +6682,7 @@ PART_BYTES = 9700  # a hook may say 10,000, and each part has a heading
 SURE_BYTES = PART_BYTES - RULE_LIMIT - 100  # what a part holds at the least, when a long rule has to start the next
 LAUNCHER = """#!/bin/sh
 # Written by vardemem. It imports the module, so that Python need not compile it on every run.
-code='import sys; sys.path.append(sys.argv.pop(1)); import vardemem; sys.exit(vardemem.main())'
+code='import sys; sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()'
 exec {python} -I -S -c "$code" {folder} "$@"
 """
 
@@ -8144,16 +8144,12 @@ def run_command(one: Operation, arguments: list[str]) -> int:
     return int(data.get("ok") is False)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="replace")
-    if argv is None:  # the process is ours: spare the collector everything that is loaded so far
-        gc.freeze()
-        gc.set_threshold(50_000)
-    given = sys.argv[1:] if argv is None else argv
     name, arguments = split_command(
-        [word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape") for word in given]
+        [word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape") for word in argv]
     )
     try:
         if name in OPERATIONS:
@@ -8175,5 +8171,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.status if isinstance(error, Refusal) else 1
 
 
+def launch(*command: str) -> NoReturn:
+    """Run as a process of our own, in which what is loaded need be neither collected nor taken apart at the end."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if status := main([*command, *sys.argv[1:]]):
+        sys.exit(status)
+    os._exit(0)  # after a success, every file is closed and the output is flushed
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    launch()

@@ -9,4 +9,4 @@ try:
     import vardemem
 except ImportError:  # a hook must not break its host, even when vardemem is gone
     sys.exit(0)
-vardemem.main(["hook", "end", *sys.argv[1:]])
+vardemem.launch("hook", "end")

@@ -14,7 +14,7 @@ import vardemem
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "vardemem.py"
-PROGRAM = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import vardemem; sys.exit(vardemem.main())"]
+PROGRAM = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import vardemem; vardemem.launch()"]
 BYTECODE = os.path.join(tempfile.gettempdir(), f"vardemem-test-bytecode-{os.getuid()}")
 
 

@@ -239,7 +239,7 @@ def test_the_day_is_the_local_one(world):
 
 def test_sixteen_writers_and_random_kills_lose_no_acknowledged_entry(world):
     loop = "for i in range(10**4): vardemem.main(['add', '--json', f'{sys.argv[1]} {i} ' + 'x' * 9000])"
-    program = [*PROGRAM[:2], PROGRAM[2].replace("sys.exit(vardemem.main())", "\n" + loop)]
+    program = [*PROGRAM[:2], PROGRAM[2].replace("vardemem.launch()", "\n" + loop)]
     generator, acknowledged = random.Random(3), []
 
     def write_until_killed(name):
