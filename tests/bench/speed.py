@@ -168,6 +168,8 @@ def main():
     parser.add_argument("--runs", type=int, default=11)
     parser.add_argument("--only", default="", help="time only the jobs whose name has this in it")
     options, rows = parser.parse_args(), {}
+    if sys.platform == "linux":  # cores can differ in speed, so both runs of a pair get the same one
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as top:
         venv = install(Path(top))
         for shape in options.shapes:
