@@ -1277,32 +1277,30 @@ def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
     Blocks are aligned to the calendar, not to positions in the diary, so a back-dated day moves no other block.
     """
     import bisect
-    import heapq
 
     if len(days) <= budget:
         return [(at, at + 1) for at in range(len(days))]
     singles = [(len(days) - 1, len(days))]
-    blocks: list[tuple[float, int, int, int]] = []  # a heap: the widest for its age comes first
+    blocks: list[tuple[float, int, int, int]] = []  # sorted: the widest for its age comes last
 
     def add(start: int, end: int) -> None:
         width = 1 << (days[start] ^ days[end - 1]).bit_length()  # the least aligned block that holds them
         if width == 1:
             singles.append((start, end))
         else:
-            heapq.heappush(blocks, (-width / (days[-1] - days[start] // width * width), -start, end, width))
+            bisect.insort(blocks, (width / (days[-1] - days[start] // width * width), start, end, width))
 
     add(0, len(days) - 1)
     while blocks:
-        _, negated, end, width = blocks[0]
-        start = -negated
+        _, start, end, width = blocks[-1]
         middle = bisect.bisect_left(days, days[start] // width * width + width // 2, start, end)
         cuts = list(range(start, end + 1)) if width <= 4 else [start, middle, end]
         if len(singles) + len(blocks) + len(cuts) - 2 > budget:
             break
-        heapq.heappop(blocks)
+        blocks.pop()
         for pair in zip(cuts, cuts[1:]):
             add(*pair)
-    return sorted(singles + [(-negated, end) for _, negated, end, _ in blocks])
+    return sorted(singles + [(start, end) for _, start, end, _ in blocks])
 
 
 def entry_weight(entry: Entry) -> int:
