@@ -1465,28 +1465,29 @@ def stamp_files(folder: str) -> dict[str, int]:
     return {name: stamp for name, stamp in stamps.items() if name[0] != "."} if hidden else stamps
 
 
-def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> dict[str, int]:
-    """For each folder that the index is made from, a number that changes whenever a file in it does.
+def scan_store(store: Store, glances: dict[str, tuple[int, float, int]]) -> tuple[dict[str, int], Data]:
+    """For each folder that the index is made from, a number that changes whenever a file in it does; and for each
+    that was looked at, the stamps of its files.
 
     Looking at ten years of files costs more than a search. So past the newest year's worth, a server that looked
     a moment ago, as `glances` records, trusts a folder whose own time is unchanged. Appends and renames change it.
     """
     journal = os.path.join(store.root, "journal")
     folders = [journal, os.path.join(store.root, "spine"), os.path.join(store.root, "rules"), store.preferences]
-    stamps, days, now = {}, 0, time.monotonic()
+    stamps, seen, days, now = {}, {}, 0, time.monotonic()
     for folder in folders:
         old_days = days > 360 and folder.startswith(journal)
         changed = os.stat(folder).st_ctime_ns if old_days else 0
         if folder in glances and glances[folder][0] == changed and now < glances[folder][1]:
             stamps[folder] = glances[folder][2]
             continue
-        files = stamp_files(folder)
+        files = seen[folder] = stamp_files(folder)
         stamps[folder], days = hash(tuple(files.values())), days + len(files) * folder.startswith(journal)
         if 0 in files.values() and folder.count("/") < store.root.count("/") + 20:
             folders += sorted((os.path.join(folder, name) for name, stamp in files.items() if not stamp), reverse=True)
         elif old_days:
             glances[folder] = (changed, now + GLANCE_SECONDS, stamps[folder])
-    return stamps
+    return stamps, seen
 
 
 def read_day(
@@ -1547,16 +1548,17 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
 
 
 class Loader:
-    """One transaction that copies the changed files into the index."""
+    """One transaction that copies the changed files into the index. `seen` spares it a second look at a folder."""
 
-    def __init__(self, db: sqlite3.Connection, store: Store) -> None:
-        self.db, self.store = db, store
+    def __init__(self, db: sqlite3.Connection, store: Store, seen: Data) -> None:
+        self.db, self.store, self.seen = db, store, seen
         self.marked: dict[str, set[str]] = {"supersedes": set(), "task": set()}  # what the changed entries point at
 
     def changes(self, folder: str) -> Iterator[tuple[str, str, int | None, str]]:
         """The (folder, name, stamp, day) of each file that differs from its copy. One that is gone has no stamp."""
         self.store.refuse_links(folder)
-        stamps = {well_formed(name): stamp for name, stamp in stamp_files(folder).items() if stamp}
+        files = self.seen.get(folder) or stamp_files(folder)
+        stamps = {well_formed(name): stamp for name, stamp in files.items() if stamp}
         known = dict(self.db.execute("SELECT name, stamp FROM files WHERE folder = ?", (folder,)))
         in_journal = (folder + "/").startswith(self.store.root + "/journal/")
         for name in {name for name, _ in stamps.items() ^ known.items()}:
@@ -1831,13 +1833,16 @@ class Index:
             step(self)
 
     def catch_up(self) -> None:
-        stamps = scan_store(self.store, self.glances)
+        version = self.db.execute("PRAGMA data_version").fetchone()
+        stamps, seen = scan_store(self.store, self.glances)
         known = dict(self.db.execute("SELECT folder, stamp FROM folders"))
         if stamps == known:
             return
         changed = {folder for folder, _ in stamps.items() ^ known.items()}
         self.db.execute("BEGIN IMMEDIATE")
-        self.complete = Loader(self.db, self.store).load(changed, self.deadline, self.progress)
+        if self.db.execute("PRAGMA data_version").fetchone() != version:
+            seen = {}  # another process has been here since, perhaps with newer files
+        self.complete = Loader(self.db, self.store, seen).load(changed, self.deadline, self.progress)
         for folder in changed:
             self.db.execute("REPLACE INTO folders VALUES (?, ?)", (folder, stamps.get(folder, 0) * self.complete))
             if self.complete and folder not in stamps:

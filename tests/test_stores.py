@@ -272,6 +272,22 @@ def test_a_locked_index_changes_no_answer(used):
     holder.close()
 
 
+def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypatch):
+    world.add("The first", date="2025-03-01")
+    world.page()
+    world.add("The second", date="2025-03-02")
+    scan = vardemem.scan_store
+
+    def scan_and_be_overtaken(*arguments):
+        found = scan(*arguments)
+        world.cli("add", "The third", "--date", "2025-03-03")
+        world.cli("read")
+        return found
+
+    monkeypatch.setattr(vardemem, "scan_store", scan_and_be_overtaken)
+    assert [line["text"] for line in world.do("read")["lines"]] == ["The first", "The second", "The third"]
+
+
 def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch):
     id, count = used.add("Work by another", actor="sam"), vardemem.Ranking.count
 
