@@ -274,6 +274,7 @@ def closest(text: str, others: Iterable[Data], field: str) -> Data | None:
 # Dates: local days, their calendar numbers, and instants
 # ======================================================================================================================
 
+DAY = 86400 * 10**6  # in microseconds, as instants are
 MONTHS = "january february march april may june july august september october november december".split()
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:[a-z]*[yhletr])?\\.?"
 DATE_SPELLINGS = (  # a pattern, and which of its groups hold the year, the month and the day
@@ -1328,6 +1329,10 @@ def join_headlines(ranked: Sequence[tuple[int, int, str]], total: int) -> str:
     return line + (f" (+{total - shown:,} more)" if total > shown else "")
 
 
+def is_version(text: str) -> bool:
+    return len(text) == 8 and not text.strip("0123456789abcdef")
+
+
 def format_summary(span: str, version: str, text: str, instant: int, author: str) -> str:
     """A line of a spine file. With no text it crosses out the earlier lines of its version."""
     line = f"{span}: {text}" if text else f"~~{span}~~"
@@ -1975,6 +1980,11 @@ class Call:
         return self._store
 
     @property
+    def project(self) -> Project | None:
+        """The project that the caller stands in, even if the store is a named one."""
+        return self.store.project or find_project(self.folder, self.data_home)
+
+    @property
     def index(self) -> Index:
         self._index = self._index or Index(
             self.store, min(self.patience, 2), self.deadline, self.progress, self.glances
@@ -1987,7 +1997,7 @@ class Call:
         if not self._users:
             files = ["/etc/gitconfig", self.config_home + "/git/config"]
             files.append(self.environ.get("GIT_CONFIG_GLOBAL") or self.home + "/.gitconfig")
-            project = self.store.project or find_project(self.folder, self.data_home)
+            project = self.project
             files += [project.common + "/config"] if project and project.git else []
             given = [self.names["user"]] if "user" in self.names else git_identity(files, self.folder)
             self._users = given or [self.environ.get("USER") or self.environ.get("LOGNAME") or "user"]
@@ -2364,8 +2374,8 @@ def roll(call: Call, range: str, text: str | None = None, version: str = "") -> 
     given = [(range, version, text)] if text is not None else []
     for row in filter(None, map(str.strip, range.split("\n"))) if text is None else ():
         span, stamp, rest = [*row.split(None, 2), "", ""][:3]
-        versioned = len(stamp) == 8 and is_id(stamp + "0000")
-        given.append((span.rstrip(":"), stamp, rest) if versioned else (span.rstrip(":"), version, f"{stamp} {rest}"))
+        span = span.rstrip(":")
+        given.append((span, stamp, rest) if is_version(stamp) else (span, version, f"{stamp} {rest}"))
     found: list[str] = []
     texts = [check_summary(summary, span, found) for span, _, summary in given or [("a range", "", "")]]
     if not call.store.exists:
@@ -2723,7 +2733,7 @@ def rule_stats(call: Call) -> Data:
         buckets.append({"confidence": name, "proposals": len(kept), "share": sum(kept) / len(kept) if kept else None})
     for rule in proposals:
         review = rejections.get(rule["id"])
-        if review and rule["confidence"] >= 0.9 and review.instant > call.clock() - 7 * 86400 * 10**6:
+        if review and rule["confidence"] >= 0.9 and review.instant > call.clock() - 7 * DAY:
             if call.ask or may_see(call, rule["scope"]):
                 confident.append({"id": rule["id"], "body": rule["body"], "reason": review.fields.get("reason", "")})
     decided = [entry.record() for entry in reviews[:20] if call.ask or may_see(call, str(entry.data.get("scope")))]
@@ -2991,10 +3001,7 @@ def others_activity(call: Call) -> list[Data]:
     since = recollect(call.store, "seen.json").get(me)
     month = rows_of_days(day_number(call.today) - 30, 0)[0]
     if type(since) is not int:
-        since = (
-            call.index.value(f"SELECT instant FROM {newest} WHERE actor = ? LIMIT 1", month, me)
-            or now - 7 * 86400 * 10**6
-        )
+        since = call.index.value(f"SELECT instant FROM {newest} WHERE actor = ? LIMIT 1", month, me) or now - 7 * DAY
     start = rows_of_days(day_number(local_time(max(since, 0))[0]) - 1, 0)[0]
     rows = call.index.rows(
         f"SELECT count(*), sum(type = 'task'), max(n + ((type IN {sql_list(DIARY_TYPES)}) << 50)) FROM {newest}"
@@ -4328,10 +4335,9 @@ FIELD_OF_FLAG = {
 
 
 def task_line(task: Data, room: int = 400) -> str:
-    marks = ["deleted" if task.get("deleted_at") else task["status"]] + [task["priority"]] * (
-        task["priority"] != "medium"
-    )
-    marks += [f"{word} {task[name]}" for name, word in (("assignee", "for"),) if name in task]
+    marks = ["deleted" if task.get("deleted_at") else task["status"]]
+    marks += [task["priority"]] if task["priority"] != "medium" else []
+    marks += [f"for {task['assignee']}"] if "assignee" in task else []
     marks += ["due " + task["due_at"][:10]] if "due_at" in task else []
     marks += ["waits on " + ", ".join(task["waits_on"][:3])] if "waits_on" in task else []
     why = f" (blocked: {task['blocked_reason']})" if task["status"] == "blocked" and "blocked_reason" in task else ""
@@ -5035,20 +5041,22 @@ def markdown_records(path: str, name: str, matter: dict[str, str], body: str) ->
         lead = "" if title or text else lead
 
 
+def record_moment(instant: int) -> Data:
+    day, clock = local_time(instant)
+    return {"date": day, "time": clock}
+
+
+def last_saved(path: str) -> Data:
+    """A record's date and time for a file that states none. It is never in the future."""
+    return record_moment(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)
+
+
 def memory_record(path: str, matter: dict[str, str], body: str) -> Data:
     """One of Claude Code's memory files. It has no date, so its day is when it was last saved."""
     text, title = f"{matter['description'].strip()}\n{body}".strip(), matter["name"]
     kind = matter.get("type", "").lower()
-    day, clock = local_time(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)
     labels = {"type": MEMORY_TYPES.get(kind, "fact"), "tags": [kind] * bool(kind), "data": {"title": title}}
-    return {
-        "id": fingerprint("memory", title, text),
-        "date": day,
-        "time": clock,
-        "text": text,
-        "revises": title,
-        **labels,
-    }
+    return {"id": fingerprint("memory", title, text), **last_saved(path), "text": text, "revises": title, **labels}
 
 
 def line_records(content: str, pattern: str, **labels: Any) -> Iterator[Data]:
@@ -5097,7 +5105,7 @@ def read_source(path: str) -> str:
 
 def vem_moment(stamp: object) -> Data:
     day, clock = split_stamp(str(stamp))
-    return dict(zip(("date", "time"), local_time(instant_of(f"{day}T{clock}")))) if clock else {"date": day}
+    return record_moment(instant_of(f"{day}T{clock}")) if clock else {"date": day}
 
 
 def vem_task_records(item: Data, keys: dict[str, str]) -> Iterator[Data]:
@@ -5167,7 +5175,7 @@ def vem_note_record(content: str, kind: str, keys: dict[str, str], saved: Data) 
 
 def vem_records(path: str, name: str, keys: dict[str, str]) -> Iterator[Data]:
     area, content = name.partition("/")[0], read_source(path).strip()
-    saved = dict(zip(("date", "time"), local_time(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)))
+    saved = last_saved(path)
     if name == "CONTEXT.md":
         yield {"id": fingerprint("context", content), "type": "context", "text": content, **saved}
     elif name == "CURRENT_STATE.md":
@@ -5325,7 +5333,7 @@ class Import:
             range_name(*parse_range(str(entry.data.get("range", entry.day)))),
             str(entry.data.get("version")),
         )
-        if not is_id(version + "0000"):
+        if not is_version(version):
             raise Refusal("A summary needs the version that export gave it. Write new summaries with roll.")
         self.summaries.append(
             (span, version, check_summary(entry.text, span, self.found), entry.fields.get("actor", ""))
@@ -6510,7 +6518,6 @@ def changed_files(top: str, since: int, seconds: float) -> Iterator[tuple[str, i
 # ======================================================================================================================
 
 WORTH_RECORDING = 5  # tool calls, when no file was edited
-DAY = 86400 * 10**6
 SLACK = 2 * 10**6  # between a transcript's times and the events themselves
 NEW_SESSION: Data = {
     **dict.fromkeys(("transcript", "top", "machine", "actor", "reply"), ""),
@@ -6765,10 +6772,7 @@ class Hook:
         return {"hookSpecificOutput": {"hookEventName": self.host["events"][self.event], "additionalContext": text}}
 
     def session(self) -> Session:
-        project, pid = (
-            self.call.store.project or find_project(self.call.folder, self.call.data_home),
-            self.options.get("pid", ""),
-        )
+        project, pid = self.call.project, self.options.get("pid", "")
         facts = {
             "transcript": self.text("transcript_path"),
             "top": project and project.top,
