@@ -1413,6 +1413,7 @@ CREATE TABLE problems (source TEXT, path TEXT, line INT, problem TEXT);
 CREATE TABLE entries (n INTEGER PRIMARY KEY, id TEXT, day TEXT, time TEXT, type TEXT, instant INT, actor TEXT,
     weight INT, fields TEXT, text TEXT);
 CREATE INDEX entries_by_id ON entries (id);
+CREATE INDEX entries_by_actor ON entries (actor);
 CREATE INDEX entries_by_type ON entries (type, instant) WHERE type != 'note';
 CREATE TABLE marks (n INT, kind TEXT, value TEXT, PRIMARY KEY (n, kind, value)) WITHOUT ROWID;
 CREATE INDEX marks_by_value ON marks (kind, value);
@@ -1434,7 +1435,7 @@ CREATE TABLE tally AS SELECT 0 AS passages;
 """
 SEARCH_TABLE = """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(text, content = '', columnsize = 0, tokenize = 'porter unicode61 remove_diacritics 2')"""
-SCHEMA_VERSION = 2  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 3  # raise it whenever the schema or anything derived into it changes
 GLANCE_SECONDS = 1
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 STANDS = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
@@ -1823,6 +1824,7 @@ class Index:
         try:
             path = ":memory:" if self.in_memory else self.store.local("index.sqlite")
             self.db = sqlite3.connect(path, timeout=self.patience, isolation_level=None)
+            self.db.execute("PRAGMA page_size = 8192")  # larger pages speed a scan, but slow every write
             self.db.execute("PRAGMA synchronous = OFF")
             place = 0 if self.in_memory else os.stat(path).st_ino
         except OSError as error:
@@ -3122,14 +3124,14 @@ def stands_alone(token: str, text: str) -> bool:
 
 
 class Ranking:
-    """The scores of the entries that match a query. `only` narrows the full-text table, which is ready.
+    """The scores of the entries that match a query. `only`, with its `values`, narrows the full-text table.
 
     A term scores by its rarity, and a little more if it is repeated. Passages are all of about one length, so
     nothing corrects for length, which spares SQLite a look-up for every match.
     """
 
-    def __init__(self, index: Index, query: Query, only: str, pool: int) -> None:
-        self.index, self.query, self.only, self.pool = index, query, only, pool
+    def __init__(self, index: Index, query: Query, only: str, values: list[str], pool: int) -> None:
+        self.index, self.query, self.only, self.values, self.pool = index, query, only, values, pool
         self.total = index.value("SELECT passages FROM tally")
         self.counts = dict(filter(None, map(self.count, query.terms)))
         terms = sorted(self.counts, key=self.counts.__getitem__)
@@ -3146,7 +3148,7 @@ class Ranking:
 
     def match(self, columns: str, expression: str, ending: str = "") -> list[Any]:
         query = f"SELECT {columns} FROM search WHERE search MATCH ? {self.only} {ending}"
-        return self.index.rows(query, expression)
+        return self.index.rows(query, expression, *self.values)
 
     def count(self, term: str) -> tuple[str, int] | None:
         """A term and its number of matches. A word that is nowhere may be the start of one that is."""
@@ -3244,6 +3246,7 @@ class Ranking:
 
 PATTERN_SECONDS = 10
 PATTERN_TOKEN = r"(?s)\\N\{.*?}|\\[xuU\d]\w*|\\.|\[\^?]?(?:\\.|[^]\\])*]|\{[\d,]*}|\(\?:?|."
+RISING_FREQUENCY = "zqjxkv,.bywgpfmucdlhrsnioate "  # in English; other characters count as rarer
 MOST_OUTLINES = 4  # testing more costs as much as the regular expression that they spare
 
 
@@ -3266,30 +3269,41 @@ class Filters:
                     f"n IN (SELECT n FROM marks WHERE kind = '{kind}' AND value IN ({', '.join('?' * len(names))}))"
                 )
                 self.values += map(plain_name, names)
-        if types := [choose(kind, SEARCHED_TYPES, "type") for kind in given.get("type", ())]:
-            conditions.append("(" + " OR ".join(map(of_type, types)) + ")")
+        self.types = [choose(kind, SEARCHED_TYPES, "type") for kind in given.get("type", ())]
+        self.narrow = bool(conditions or (self.types and "note" not in self.types))
+        if self.types:
+            conditions.append("(" + " OR ".join(map(of_type, self.types)) + ")")
         if given.get("actor"):
-            conditions.append("actor = ?")
+            conditions.append("+actor = ?")  # the index would slow a scan
             self.values.append(plain_name(given["actor"]))
-        oldest = rows_of_days(day_number(call.today) - call.store.settings["episode_days"], 0)[0]
-        expired = f"SELECT n FROM entries WHERE {of_type('episode')} AND n + 0 < {oldest}"
+        self.oldest = rows_of_days(day_number(call.today) - call.store.settings["episode_days"], 0)[0]
         chosen = " AND ".join([*conditions, "n BETWEEN {} AND {}".format(*self.rows)])
-        self.entries = f"{chosen} AND type IN {sql_list(SEARCHED_TYPES)} AND (type != 'episode' OR n >= {oldest})"
-        dated = given.get("since") or given.get("until")
-        self.passages = "AND rowid BETWEEN {} AND {}".format(*(n << PASSAGE_BITS for n in self.rows)) if dated else ""
-        self.listing = ""  # a query for the entries to keep or, where that is nearly all, for those to leave out
-        if conditions:
-            self.listing = f"SELECT n FROM entries WHERE {self.entries}"
-            self.passages += f" AND rowid >> {PASSAGE_BITS} IN listed"
-        elif call.index.value(expired + " LIMIT 1"):
-            self.listing = expired
-            self.passages += f" AND rowid >> {PASSAGE_BITS} NOT IN listed"
+        self.entries = f"{chosen} AND type IN {sql_list(SEARCHED_TYPES)} AND (type != 'episode' OR n >= {self.oldest})"
+        self.dated = bool(given.get("since") or given.get("until"))
+
+    def passages(self, index: Index) -> tuple[str, list[str]]:
+        """Make the full-text table ready, and give the same choice as a condition on it, with its values.
+
+        A narrow choice is listed beforehand. Notes and an actor's entries may be nearly all, so they never are.
+        """
+        only = "AND rowid BETWEEN {} AND {}".format(*(n << PASSAGE_BITS for n in self.rows)) if self.dated else ""
+        entry = f"search.rowid >> {PASSAGE_BITS}"
+        if self.narrow:
+            index.ready_search(f"SELECT n FROM entries WHERE {self.entries}", *self.values)
+            return f"{only} AND {entry} IN listed", []
+        unwanted = [of_type(kind) for kind in SEARCHED_TYPES if self.types and kind not in self.types]
+        unwanted.append(f"{of_type('episode')} AND n + 0 < {self.oldest}")
+        listing = " UNION ".join(f"SELECT n FROM entries WHERE {condition}" for condition in unwanted)
+        listing = listing if index.value(listing + " LIMIT 1") else ""
+        index.ready_search(listing)
+        only += f" AND {entry} NOT IN listed" if listing else ""
+        by_actor = f" AND EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_actor WHERE actor = ? AND n = {entry})"
+        return only + by_actor * len(self.values), self.values
 
 
 def rank_matches(call: Call, query: Query, filters: Filters, pool: int) -> tuple[list[tuple[int, str]], int, bool]:
     """The best (n, passage) pairs, how many entries match, and whether that count is an estimate."""
-    call.index.ready_search(filters.listing, *filters.values)
-    ranking = Ranking(call.index, query, filters.passages, pool)
+    ranking = Ranking(call.index, query, *filters.passages(call.index), pool)
     rows = call.index.rows(f"SELECT n, text, weight FROM entries WHERE n IN {sql_list(ranking.shortlist())}")
     scored = sorted(((*ranking.score(*row), row[0]) for row in rows), key=lambda hit: (hit[0], hit[2]), reverse=True)
     return [(n, passage) for _, passage, n in scored], ranking.estimate(), bool(ranking.common)
@@ -3331,6 +3345,12 @@ def outlines_of(pattern: re.Pattern[str]) -> list[str]:
     return [f"%{outline[:100]}%" for outline in spell_outlines(groups[0][1])]
 
 
+def rarest_part(outline: str) -> str:
+    """An outline from its least common character on. LIKE stops at each first character, so this is quicker to test."""
+    starts = [at for at in range(len(outline)) if "%" not in outline[at : at + 3] and outline[at] != "_"]
+    return "%" + outline[min(starts, key=lambda at: RISING_FREQUENCY.find(outline[at].lower()), default=0) :]
+
+
 def exact_matches(
     call: Call, pattern: str, literal: bool, filters: Filters, pool: int
 ) -> tuple[list[tuple[int, str]], int, bool]:
@@ -3351,17 +3371,16 @@ def exact_matches(
         call.notices.append(f"That is not a regular expression ({error}), so it was searched for as it stands.")
         return exact_matches(call, pattern, True, filters, pool)
     index, search, outlines = call.index, compiled.search, outlines_of(compiled)
-    sieves = ["text LIKE ?"] * len(outlines)
+    sieves = ["text LIKE ? AND text LIKE ?"] * len(outlines)
+    values = [like for outline in outlines for like in (rarest_part(outline), outline)] + filters.values
     if index.value("SELECT 1 FROM marks WHERE kind = 'nul'"):  # LIKE reads no further than one
         sieves.append("instr(text, char(0))")
-    query = f"SELECT n, text FROM entries WHERE ({' OR '.join(sieves)}) AND {filters.entries} ORDER BY n DESC"
+    query = f"SELECT n, text FROM entries WHERE ({' OR '.join(sieves)}) AND {filters.entries} ORDER BY n"
     handler = signal.signal(signal.SIGALRM, give_up)
     signal.alarm(PATTERN_SECONDS)
     try:
-        found = index.attempt(
-            lambda: [n for n, text in index.db.execute(query, (*outlines, *filters.values)) if search(text)]
-        )
-        rows = index.rows(f"SELECT n, text FROM entries WHERE n IN {sql_list(found[:pool])} ORDER BY n DESC")
+        found = index.attempt(lambda: [n for n, text in index.db.execute(query, values) if search(text)])
+        rows = index.rows(f"SELECT n, text FROM entries WHERE n IN {sql_list(found[-pool:])} ORDER BY n DESC")
         starts = [
             (n, text, max(hit.start() - 100, 0) * (len(text) > PASSAGE)) for n, text in rows if (hit := search(text))
         ]

@@ -1,5 +1,6 @@
 """Search, typed memories, corrections, links and redaction."""
 
+import itertools
 import random
 import re
 
@@ -103,6 +104,29 @@ def test_filters_and_an_empty_query(world):
             assert [text[6:] for text in world.found(**query, **filters)] == expected.split(), (query, filters)
 
 
+def test_filters_combine(world):
+    axes = {"type": ("note", "fact", "episode"), "actor": ("ann", "bo"), "tags": ("web", "db"), "age": (40, 2)}
+    entries = {
+        f"Cache {at}": dict(zip(axes, values)) for at, values in enumerate(itertools.product(*axes.values()), 100)
+    }
+    world.load(
+        {"date": days_ago(e["age"]), "text": text, "type": e["type"], "actor": e["actor"], "tags": [e["tags"]]}
+        for text, e in entries.items()
+    )
+    types = ("", "note", "fact", "note,fact", "note,episode")
+    for kinds, actor, tag, oldest in itertools.product(types, ("", "bo", "nobody"), ("", "db"), (0, 10)):
+        expected = {
+            text
+            for text, e in entries.items()
+            if e["type"] in (kinds or e["type"]) and actor in ("", e["actor"]) and tag in ("", e["tags"])
+            if e["age"] < (oldest or (30 if e["type"] == "episode" else 99))
+        }
+        given = {"type": kinds, "actor": actor, "tags": tag, "since": oldest and days_ago(oldest), "limit": 50}
+        given = {name: value for name, value in given.items() if value}
+        for query in ({}, {"query": "cache"}, {"query": "^Cache", "regex": True}):
+            assert set(world.found(**query, **given)) == expected, (query, given)
+
+
 @pytest.mark.parametrize("rare", [2000, 5])
 def test_a_date_in_the_question_favours_its_days(world, monkeypatch, rare):
     monkeypatch.setattr(vardemem, "RARE_POSTINGS", rare)
@@ -169,6 +193,13 @@ def test_a_pattern_finds_exactly_what_python_finds(world, odd):
 
 def test_a_pattern_is_tried_only_on_entries_that_have_its_plain_text():
     assert vardemem.outlines_of(re.compile(r"port (80|443)s? \w+\.md")) == ["%port 80% %%.md%", "%port 443% %%.md%"]
+    assert vardemem.rarest_part("%the box % set%") == "%box % set%"
+
+
+def test_a_pattern_with_many_matches_gives_the_newest(world):
+    world.diary(100)
+    result = world.do("recall", query=r"Day \d+ of", regex=True, limit=2)
+    assert [fact["date"] for fact in result["facts"]] == [days_ago(1), days_ago(2)] and result["more"] == 98
 
 
 def test_a_runaway_pattern_is_stopped(world, monkeypatch):

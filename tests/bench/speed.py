@@ -138,6 +138,7 @@ class Bench:
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
             "recall by actor": fixed("recall", stores.QUERIES["a question"], "--actor", "codex"),
+            "recall by type": fixed("recall", stores.QUERIES["a question"], "--type", "note"),
             "recall --regex": fixed("recall", "--regex", r"timeout \w+ cache"),
             **{
                 name: fixed(*name.split())
