@@ -288,8 +288,9 @@ def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypat
     assert [line["text"] for line in world.do("read")["lines"]] == ["The first", "The second", "The third"]
 
 
-def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch):
-    id, count = used.add("Work by another", actor="sam"), vardemem.Ranking.count
+@pytest.mark.parametrize("only", [{"actor": "sam"}, {"tags": "odd"}])
+def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch, only):
+    id, count = used.add("Work by another", **only), vardemem.Ranking.count
 
     def harm_then_count(ranking, term):
         (used.store / "local/index.sqlite").write_bytes(b"x" * 9000)
@@ -298,7 +299,7 @@ def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, mon
         return counted
 
     monkeypatch.setattr(vardemem.Ranking, "count", harm_then_count)
-    assert [fact["id"] for fact in used.do("recall", query="work", actor="sam")["facts"]] == [id]
+    assert [fact["id"] for fact in used.do("recall", query="work", **only)["facts"]] == [id]
 
 
 def test_a_read_only_store_is_read_and_a_write_is_refused(used):
