@@ -462,6 +462,7 @@ def mask_field(key: str, value: Any, found: list[str]) -> Any:
 
 ENTRY_LIMIT = 2**20
 DIARY_TYPES = ("note", "fact", "skill", "decision", "correction")  # what the spine is made of
+STATED_TYPES = ("fact", "skill", "correction")  # what is checked for saying the same twice
 BOOKKEEPING_TYPES = ("task", "cycle", "state", "context")  # in the spine only on a day that has nothing else
 QUIET_TYPES = ("episode", "message", "ack", "proposal", "review", "redaction", "update")  # never in the spine
 ENTRY_TYPES = DIARY_TYPES + BOOKKEEPING_TYPES + QUIET_TYPES
@@ -1539,7 +1540,7 @@ def entry_marks(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "nul", ""
     if entry.type in ("task", "cycle"):
         yield "task", task_key(entry)
-    elif entry.type in ("fact", "skill", "correction"):
+    elif entry.type in STATED_TYPES:
         yield "says", checksum(plain_words(entry.text))
     elif entry.type == "message":
         recipients = plain_name(str(data.get("to", "")))
@@ -1882,7 +1883,7 @@ class Index:
             if listing:
                 index.db.execute("CREATE TEMP TABLE IF NOT EXISTS listed (n INTEGER PRIMARY KEY)")
                 index.db.execute("DELETE FROM listed")
-                index.db.execute(f"INSERT INTO listed {listing}", values)
+                index.db.execute(f"INSERT OR IGNORE INTO listed {listing}", values)
 
         self.upkeep = [Index.catch_up, get_ready]
         self.attempt(lambda: get_ready(self))
@@ -3293,7 +3294,7 @@ class Filters:
             return f"{only} AND {entry} IN listed", []
         unwanted = [of_type(kind) for kind in SEARCHED_TYPES if self.types and kind not in self.types]
         unwanted.append(f"{of_type('episode')} AND n + 0 < {self.oldest}")
-        listing = " UNION ".join(f"SELECT n FROM entries WHERE {condition}" for condition in unwanted)
+        listing = " UNION ALL ".join(f"SELECT n FROM entries WHERE {condition}" for condition in unwanted)
         listing = listing if index.value(listing + " LIMIT 1") else ""
         index.ready_search(listing)
         only += f" AND {entry} NOT IN listed" if listing else ""
@@ -3759,6 +3760,10 @@ def answer_job(question: str, facts: dict[str, str]) -> Job:
 PROMPT_ROOM = 700  # bytes of a route's input that instructions and the reason for a retry may take
 
 
+def as_sources(facts: Iterable[Data]) -> dict[str, str]:
+    return {fact["id"]: f"{fact['date']} {one_line(fact['text'])}" for fact in facts}
+
+
 def fit_sources(route: Data, sources: dict[str, str], beside: str = "") -> dict[str, str]:
     budget = Budget(10**6, int(route["input_bytes"]) - PROMPT_ROOM - size(beside))
     return {id: text for id, text in sources.items() if budget.spend(f"[{id}] {text}")}
@@ -3847,8 +3852,7 @@ def propose_merge(call: Call, route: Data, group: list[Data]) -> list[Data]:
 
 
 def recent_episodes(call: Call) -> dict[str, str]:
-    facts = search_facts(call, "", False, {"type": ["episode"]}, 200, 600)["facts"]
-    return {fact["id"]: f"{fact['date']} {one_line(fact['text'])}" for fact in facts}
+    return as_sources(search_facts(call, "", False, {"type": ["episode"]}, 200, 600)["facts"])
 
 
 def propose_lessons(call: Call, route: Data) -> list[Data]:
@@ -3900,9 +3904,7 @@ def derive_answer(call: Call, route: str, question: str, facts: list[Data]) -> D
     """A helper's answer from the facts. Whatever goes wrong, the facts still come."""
     try:
         helper = find_route(call, "answer", route)
-        sources = fit_sources(
-            helper, {fact["id"]: f"{fact['date']} {one_line(fact['text'])}" for fact in facts}, question
-        )
+        sources = fit_sources(helper, as_sources(facts), question)
         if not sources:
             raise Refusal("there are no facts to answer from")
         return {"answer": {**consult(call, helper, answer_job(one_line(question), sources)), "route": helper["name"]}}
@@ -4637,7 +4639,6 @@ RULE_TYPES = {
     "constraint": "procedure",
     "preference": "preference",
 }  # types of `add` that file a candidate of this kind
-STATED = "type IN ('fact', 'skill', 'correction')"
 
 
 def parse_link(call: Call, text: str) -> str:
@@ -4673,9 +4674,7 @@ def standing_duplicate(call: Call, entry: Entry) -> Entry | None:
 def point_out_resemblance(call: Call, entry: Entry) -> None:
     text = mask(entry.text, [])
     try:
-        rivals = search_facts(call, text[:300], False, {"type": ["fact", "skill", "correction"]}, 5, PASSAGE * 2)[
-            "facts"
-        ]
+        rivals = search_facts(call, text[:300], False, {"type": STATED_TYPES}, 5, PASSAGE * 2)["facts"]
     except Refusal:  # a Python that cannot search can still record
         return
     if near := closest(text, rivals, "text"):
@@ -5342,7 +5341,8 @@ class Import:
             return None
         if record.get("revises") and self.call.store.exists:
             older = self.call.index.entries(
-                f"{marked('title')} AND {STATED} AND {STANDS}", plain_name(str(record["revises"]))
+                f"{marked('title')} AND type IN {sql_list(STATED_TYPES)} AND {STANDS}",
+                plain_name(str(record["revises"])),
             )
             entry.fields.update(present(links=["supersedes:" + old.id for old in older if old.id != id]))
         return day, id, clock, kind, json.dumps(entry.fields) if entry.fields else "", entry.text
@@ -6353,15 +6353,16 @@ def show_pack(call: Call, data: Data) -> str:
 @operation("pack", READS, show_pack, Param("--full", "leave nothing out", "flag"), TAGS)
 def pack(call: Call, full: bool = False, tags: Sequence[str] = ()) -> Data:
     """The memory as a vem_pack block, to put in any model's prompt."""
-    index, (_, constraints, spine) = call.index, build_page(call, tags)
-    tasks, total = open_tasks(index, 20)
+    index = call.index
     if full:
         constraints = fit_constraints(*current_rules(call, tags), Budget(10**9, 10**12))
-        tasks = [
-            task for task in public_tasks(index, load_tasks(index, "1 ORDER BY number")) if "deleted_at" not in task
-        ]
+        spine, every = build_spine(index, spine_budget(call.store)), load_tasks(index, "1 ORDER BY number")
+        tasks, total, closed = [task for task in public_tasks(index, every) if "deleted_at" not in task], 0, 0
+    else:
+        _, constraints, spine = build_page(call, tags)  # so that it leads with the same rules as the page
+        tasks, total = open_tasks(index, 20)
+        closed = index.value("SELECT count(*) FROM tasks WHERE kind = 'task' AND open = 0")
     note_delivery(call, constraints)
-    closed = 0 if full else index.value("SELECT count(*) FROM tasks WHERE kind = 'task' AND open = 0")
     limit, (changed, decided) = -1 if full else 10, index.rows("SELECT total(changes), total(decisions) FROM days")[0]
     changes = index.entries(
         f"+type IN {sql_list(set(DIARY_TYPES) - {'decision'})} AND {STANDS} ORDER BY n DESC LIMIT ?", limit
