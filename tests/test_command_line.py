@@ -27,7 +27,9 @@ import vardemem
 )
 def test_wrong_usage_is_one_line_and_status_2(world, arguments):
     done = world.cli(*arguments, status=2)
-    assert done.stdout == "" and done.stderr.count("\n") == 1 and not world.store.exists()
+    assert done.stdout == ""
+    assert done.stderr.count("\n") == 1
+    assert not world.store.exists()
 
 
 def test_every_command_has_help(world, capsys):
@@ -35,10 +37,10 @@ def test_every_command_has_help(world, capsys):
     for name, one in vardemem.OPERATIONS.items():
         with pytest.raises(SystemExit, match="0"):
             vardemem.parse_arguments(one, ["--help"])
-        assert f"  {name} " in overview and "--json" in capsys.readouterr().out
-    assert (
-        "--evidence" in world.cli("help", "task", "done").stdout and vardemem.VERSION in world.cli("--version").stdout
-    )
+        assert f"  {name} " in overview
+        assert "--json" in capsys.readouterr().out
+    assert "--evidence" in world.cli("help", "task", "done").stdout
+    assert vardemem.VERSION in world.cli("--version").stdout
 
 
 @pytest.mark.parametrize(
@@ -49,16 +51,15 @@ def test_text_makes_the_round_trip_in_any_locale(world, env):
     text = "Độ → 记忆 🎉"
     world.cli("add", text, env=env)
     world.cli("add", "-", input=f"\ufeff{text}\r\n", env=env)
-    assert world.texts() == [text, text] and text in world.cli("recall", "记忆", env=env).stdout
+    assert world.texts() == [text, text]
+    assert text in world.cli("recall", "记忆", env=env).stdout
 
 
 def test_text_may_start_with_a_dash_and_a_query_need_not_be_quoted(world):
     world.cli("add", "- a bullet")
     world.cli("add", "--tags", "help", "--", "--force")
-    assert (
-        world.texts() == ["- a bullet", "--force"]
-        and "a bullet" in world.cli("recall", "the", "bullet", "--limit", "1").stdout
-    )
+    assert world.texts() == ["- a bullet", "--force"]
+    assert "a bullet" in world.cli("recall", "the", "bullet", "--limit", "1").stdout
     assert "not UTF-8" in world.cli("add", "-", input=b"caf\xe9", status=1).stderr
 
 
@@ -71,7 +72,8 @@ def test_a_closed_pipe_and_ctrl_c_end_cleanly(world):
         process.stdin.write(b"x" * 10**6)  # returns only once vardemem is reading
         time.sleep(0.1)
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130 and b"Traceback" not in process.stderr.read()
+        assert process.wait() == 130
+        assert b"Traceback" not in process.stderr.read()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,8 @@ def test_everyday_commands_import_nothing_heavy(world, arguments, unwanted):
     world.add("Makes the store")
     done = world.cli(*arguments, input="{}", program=[sys.executable, "-S", "-X", "importtime", *PROGRAM[1:]])
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "json" in imported and not imported & {
+    assert "json" in imported
+    assert not imported & {
         "subprocess",
         "typing",
         "pathlib",

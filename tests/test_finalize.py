@@ -129,7 +129,8 @@ def test_a_bad_update_is_refused_whole_and_its_reply_saved(world, reply):
     world.do("task add", title="Known")
     before = world.journal()
     message = world.cli("finalize", input=reply, status=1).stderr
-    assert REFUSED[reply] in message and world.journal() == before
+    assert REFUSED[reply] in message
+    assert world.journal() == before
     with open(message.rpartition("saved in ")[2].strip()) as saved:
         assert saved.read() == reply.removesuffix("\n")
 
@@ -160,10 +161,11 @@ def test_plain_meanings_are_taken_and_unknown_keys_kept(world):
         "estimate_hours": 2,
     }
     assert task.items() >= {**expected, "due_at": "2030-01-02T03:04:05+00:00", "task_context": "first\nsecond"}.items()
-    assert (
-        "description" not in task and task["decisions"][0]["title"] == "Go" and "Go\nRationale: Fast" in world.texts()
-    )
-    assert world.do("context show")["context"] == "Kept" and "weather, tasks[0].mood" in result["notices"][0]
+    assert "description" not in task
+    assert task["decisions"][0]["title"] == "Go"
+    assert "Go\nRationale: Fast" in world.texts()
+    assert world.do("context show")["context"] == "Kept"
+    assert "weather, tasks[0].mood" in result["notices"][0]
     assert list(world.do("export")["records"])[-1]["data"]["extra"] == {"weather": "rain", "tasks[0].mood": "fine"}
 
 
@@ -173,7 +175,8 @@ def test_evidence_is_never_invented(world):
     claims = [{"id": number, "status": "done", "evidence": ["ran"] * (number > 1)} for number in (1, 3, 2, 4, 5)]
     result = world.do("finalize", reply=block(tasks=claims, changelog_append="The rest applies"))
     statuses = [task["status"] for task in world.do("pack", full=True)["tasks"]["tasks"]]
-    assert statuses == ["in-review"] * 3 + ["done"] * 2 and len(result["notices"]) == 3
+    assert statuses == ["in-review"] * 3 + ["done"] * 2
+    assert len(result["notices"]) == 3
     assert world.do("read")["lines"][0]["text"] == "The rest applies"
 
 
@@ -205,7 +208,8 @@ def test_new_tasks_refer_to_each_other_by_the_ids_that_the_model_gave_them(world
 
 def test_a_repeat_is_skipped_and_an_item_in_two_blocks_counts_once(world):
     reply = block(changelog_append=["a"], new_tasks=["T"]) + "\n" + block(changelog_append=["a", "b"], new_tasks=["T"])
-    assert "Would apply" in world.cli("finalize", "--dry-run", input=reply).stdout and not world.store.exists()
+    assert "Would apply" in world.cli("finalize", "--dry-run", input=reply).stdout
+    assert not world.store.exists()
     (world.folder / "reply.txt").write_text(reply)
     world.cli("finalize", "-f", "reply.txt")
     assert "Skipped" in world.cli("finalize", input="Other words.\n" + reply).stdout
@@ -221,10 +225,8 @@ def test_eight_parallel_updates_make_eight_tasks(world):
     processes = [world.start("finalize", block(new_tasks=[f"Task {at}"])) for at in range(8)]
     assert [(process.communicate()[1], process.returncode) for process in processes] == [(b"", 0)] * 8
     listed = world.do("task list")
-    assert (
-        sorted(task["id"] for task in listed["tasks"]) == [f"TASK-00{at}" for at in range(1, 9)]
-        and "notices" not in listed
-    )
+    assert sorted(task["id"] for task in listed["tasks"]) == [f"TASK-00{at}" for at in range(1, 9)]
+    assert "notices" not in listed
 
 
 def test_any_string_survives_the_trip_into_a_pack(world):
@@ -310,12 +312,10 @@ def test_any_text_gives_a_whole_update_or_a_refusal(world, seed):
         except vardemem.Refusal:
             assert world.journal() == before
             outcomes.add("refused")
-    assert (
-        outcomes == {"applied", "refused"}
-        and world.do("doctor")["ok"]
-        and world.cli("pack", "--full")
-        and world.cli("task", "show", "1")
-    )
+    assert outcomes == {"applied", "refused"}
+    assert world.do("doctor")["ok"]
+    assert world.cli("pack", "--full")
+    assert world.cli("task", "show", "1")
 
 
 @pytest.mark.parametrize("name", HUGE_REPLIES)

@@ -67,10 +67,8 @@ def test_with_no_route_summarize_says_how_to_set_one_up_and_a_store_cannot_suppl
 def test_good_answers_are_written_with_their_route(diary, answer):
     route(diary, f"print({answer!r})")
     due = len(diary.do("due")["due"])
-    assert (
-        len(diary.json("summarize", "--limit", "2")["written"]) == 2
-        and len(diary.json("summarize")["written"]) == due - 2
-    )
+    assert len(diary.json("summarize", "--limit", "2")["written"]) == 2
+    assert len(diary.json("summarize")["written"]) == due - 2
     assert {(line["text"], line["author"]) for line in diary.do("read")["lines"] if line["days"] > 1} == {
         (GOOD, "route mine")
     }
@@ -99,7 +97,8 @@ def test_good_answers_are_written_with_their_route(diary, answer):
 def test_a_bad_answer_is_tried_once_more_and_then_nothing_is_written(diary, code, reason):
     route(diary, code, seconds=2)
     (rejected,) = diary.json("summarize", "--limit", "1", status=1)["rejected"]
-    assert reason in rejected["reason"] and not (diary.store / "spine").exists()
+    assert reason in rejected["reason"]
+    assert not (diary.store / "spine").exists()
     assert [reason in prompt for _, prompt in runs(diary)] == [False, True]
     assert_no_process_is_left(diary)
 
@@ -120,7 +119,8 @@ def test_a_helper_gets_an_empty_folder_and_only_the_variables_that_are_named(dia
     )
     diary.cli("summarize", "--limit", "1", env={"WANTED": "yes", "SECRET": "hunter2"})
     environ, files = json.loads((diary.home / "saw").read_text())
-    assert environ.keys() - {"LC_CTYPE", "__CF_USER_TEXT_ENCODING"} == {"WANTED", "VARDEMEM_HOOKS"} and files == []
+    assert environ.keys() - {"LC_CTYPE", "__CF_USER_TEXT_ENCODING"} == {"WANTED", "VARDEMEM_HOOKS"}
+    assert files == []
     assert vardemem.hooks_are_off(environ)
 
 
@@ -136,7 +136,8 @@ def test_no_lock_is_held_while_a_helper_runs_and_a_stale_answer_is_dropped(diary
         diary.do("due")["due"][0]["range"][:10],
     ]
     route(diary, f"subprocess.run({add!r}, check=True, capture_output=True); print({GOOD!r})")
-    assert "stale" in diary.cli("summarize", "--limit", "1", status=1).stdout and "News" in diary.texts()
+    assert "stale" in diary.cli("summarize", "--limit", "1", status=1).stdout
+    assert "News" in diary.texts()
     assert not (diary.store / "spine").exists()
 
 
@@ -148,7 +149,8 @@ def test_an_interrupted_run_keeps_what_it_wrote_and_leaves_no_process(diary, num
     while len(runs(diary)) < 3 or len(diary.do("due")["due"]) > due - 2:
         time.sleep(0.05)
     os.kill(process.pid, number)
-    assert b"Traceback" not in process.communicate()[1] and process.returncode == 130
+    assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
     assert_no_process_is_left(diary)
     route(diary, f"print({GOOD!r})")
     assert len(diary.json("summarize")["written"]) == due - 2
@@ -165,9 +167,12 @@ def test_consolidate_files_one_merge_which_retires_its_rules_once_approved(world
     world.rule("Always run unit tests before a commit", scope="agent:bot")
     (merged,) = world.json("consolidate")["candidates"]
     assert (merged["body"], merged["importance"]) == (texts[1], "mandatory")
-    assert world.json("consolidate")["candidates"] == [] and len(world.do("rule list")["rules"]) == 4
+    assert world.json("consolidate")["candidates"] == []
+    assert len(world.do("rule list")["rules"]) == 4
     status, screen = world.terminal("rule", "approve", merged["id"])
-    assert status == 0 and texts[0] in screen and len(world.do("rule list")["rules"]) == 3
+    assert status == 0
+    assert texts[0] in screen
+    assert len(world.do("rule list")["rules"]) == 3
     assert [entry["data"].get("replaces") for entry in world.do("rule stats")["decisions"][:3]] == [None, None, 2]
 
 
@@ -179,11 +184,9 @@ def test_a_helper_mines_recent_episodes_into_candidates_only(world):
     route(world, f"print('- Run the migrations before a deploy [{id}]')")
     (candidate,) = world.json("consolidate")["candidates"]
     assert (candidate["body"], candidate["evidence"]) == ("Run the migrations before a deploy", [id])
-    assert (
-        world.json("consolidate")["candidates"] == []
-        and "migrations" not in world.page()
-        and "Ancient" not in str(runs(world))
-    )
+    assert world.json("consolidate")["candidates"] == []
+    assert "migrations" not in world.page()
+    assert "Ancient" not in str(runs(world))
 
 
 @pytest.mark.parametrize(
@@ -202,5 +205,7 @@ def test_an_answer_must_cite_the_facts_and_the_facts_come_regardless(world, answ
     route(world, f"print({answer.format(id)!r})")
     done = world.cli("recall", "which port?", "--answer", "--constraints")
     lines = done.stdout.splitlines()
-    assert "Be brief" in lines[1] and lines[-1].startswith(id) and lines[-2].startswith("Derived by mine") == kept
+    assert "Be brief" in lines[1]
+    assert lines[-1].startswith(id)
+    assert lines[-2].startswith("Derived by mine") == kept
     assert ("No answer is given" in done.stderr) != kept

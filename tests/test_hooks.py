@@ -78,9 +78,8 @@ def test_the_worst_split_still_delivers_every_line_within_the_hosts_cap(world):
     session = Session(world)
     for source in ("startup", "resume", "clear", "compact"):
         parts = session.fire("SessionStart", source=source)
-        assert len(parts) >= 3 and all(
-            len(part.encode()) <= 10_000 and "replaces any earlier" in part for part in parts
-        )
+        assert len(parts) >= 3
+        assert all(len(part.encode()) <= 10_000 and "replaces any earlier" in part for part in parts)
         assert [line for part in parts for line in part.split("\n")[1:] if "(continued)" not in line] == world.page(
             actor="claude"
         ).split("\n")
@@ -100,7 +99,9 @@ def test_a_session_of_one_question_leaves_nothing(world):
         session.use("Bash", command="ls")
     session.use("Bash", command="vardemem recall x")
     session.say("An answer")
-    assert session.stop() == "" and session.fire("SessionEnd") == [] and not world.journal()
+    assert session.stop() == ""
+    assert session.fire("SessionEnd") == []
+    assert not world.journal()
     assert world.git("status", "--porcelain").split() == ["??", ".claude/", "??", "dirty.txt"]
 
 
@@ -116,7 +117,9 @@ def test_five_stops_give_one_reminder_and_an_entry_settles_it(world, work):
         session.shell("sleep 0.02; echo x > b.py" + "; git add b.py; git commit -qm x" * (work == "commit"))
     assert session.stop(stop_hook_active=True) == ""
     reminders = [session.stop() for _ in range(5)]
-    assert "vardemem add - <<'EOF'" in reminders[0] and "vardemem due" in reminders[0] and reminders[1:] == [""] * 4
+    assert "vardemem add - <<'EOF'" in reminders[0]
+    assert "vardemem due" in reminders[0]
+    assert reminders[1:] == [""] * 4
     session.shell("vardemem add 'Did the work'")
     session.fire("SessionEnd")
     assert world.texts(days_ago(0)) == ["Did the work"]
@@ -168,7 +171,9 @@ def test_an_edit_made_while_no_tool_ran_is_not_the_sessions(world):
     path = world.folder / "mine.txt"
     path.write_text("Typed in an editor")
     os.utime(path, (time.time() + 60,) * 2)
-    assert session.stop() == "" and session.fire("SessionEnd") == idle.fire("SessionEnd") == [] and not world.journal()
+    assert session.stop() == ""
+    assert session.fire("SessionEnd") == idle.fire("SessionEnd") == []
+    assert not world.journal()
 
 
 def test_a_session_that_only_looks_is_not_credited_with_anothers_edit(world):
@@ -192,7 +197,8 @@ def test_a_fork_that_ends_twice_does_not_record_its_parents_work(world):
     parent.fire("SessionEnd")
     fork = Session(world, "fork").start("fork")
     shutil.copy(parent.transcript, fork.transcript)
-    assert fork.fire("SessionEnd") == fork.fire("SessionEnd") == [] and len(world.texts()) == 1
+    assert fork.fire("SessionEnd") == fork.fire("SessionEnd") == []
+    assert len(world.texts()) == 1
 
 
 def test_going_shared_in_mid_session_publishes_nothing_said_before(world):
@@ -213,7 +219,8 @@ def test_a_block_waits_for_an_unfinished_index(world):
     with pytest.raises(vardemem.Busy):
         vardemem.Session(call, session.id).catch_up()
     call.close()
-    assert session.stop() == "" and world.do("task show", id="1")["status"] == "in-progress"
+    assert session.stop() == ""
+    assert world.do("task show", id="1")["status"] == "in-progress"
 
 
 def test_a_shared_store_gets_no_words_of_the_reply(world):
@@ -237,7 +244,8 @@ def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):
     host.wait()
     with ThreadPoolExecutor() as pool:
         pages = list(pool.map(lambda id: Session(world, id).start().page, "abc"))
-    assert world.texts() == ["(automatic) Changed dead.py"] and any("dead.py" in page for page in pages)
+    assert world.texts() == ["(automatic) Changed dead.py"]
+    assert any("dead.py" in page for page in pages)
 
 
 def test_the_agents_own_blocks_are_applied_exactly_once(world):
@@ -307,7 +315,8 @@ def test_a_stop_hook_never_traps_its_host(world, fault):
             next(world.store.glob("local/sessions/*")).write_text('{"offset": "x", "files": 3}')
         assert session.stop() == ""
     if fault == "unreadable store":
-        assert "NOT empty" in session.start().page and "config.json" in session.page
+        assert "NOT empty" in session.start().page
+        assert "config.json" in session.page
     else:
         session.fire("SessionEnd")
         assert world.texts() == ["x", "Kept for later"]
@@ -331,7 +340,9 @@ def test_one_variable_turns_all_hooks_off(world):
     session = Session(world)
     session.env["VARDEMEM_HOOKS"] = "off"
     session.start().edit()
-    assert session.page == session.stop() == "" and session.fire("SessionEnd") == [] and not world.store.exists()
+    assert session.page == session.stop() == ""
+    assert session.fire("SessionEnd") == []
+    assert not world.store.exists()
 
 
 def test_a_start_that_runs_out_of_time_says_so_and_the_index_is_finished_later(world):
@@ -339,8 +350,10 @@ def test_a_start_that_runs_out_of_time_says_so_and_the_index_is_finished_later(w
     call = world.call()
     call.deadline = 0
     page = vardemem.OPERATIONS["hello"].run(call, {})["text"]
-    assert "still being built" in page and "Day 1 " in page
-    assert "still being built" not in world.page() and "100 days" in world.page()
+    assert "still being built" in page
+    assert "Day 1 " in page
+    assert "still being built" not in world.page()
+    assert "100 days" in world.page()
 
 
 def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
@@ -361,5 +374,6 @@ def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
         False,
     ]
     (tools / "vardemem.py").unlink()
-    assert session.start().page == session.stop() == "" and "is gone" in world.cli("doctor", status=1).stdout
+    assert session.start().page == session.stop() == ""
+    assert "is gone" in world.cli("doctor", status=1).stdout
     assert [world.cli(program=script).stdout for script in scripts] == [""] * 4

@@ -21,11 +21,9 @@ def import_twice(world, top):
     planned = world.do("import", path=str(top), dry_run=True)
     result = world.do("import", path=str(top))
     journal = world.journal()
-    assert (
-        planned["added"] == result["added"]
-        and world.do("import", path=str(top))["added"] == 0
-        and world.journal() == journal
-    )
+    assert planned["added"] == result["added"]
+    assert world.do("import", path=str(top))["added"] == 0
+    assert world.journal() == journal
     assert {path: path.read_bytes() for path in top.rglob("*") if path.is_file()} == before
     return result
 
@@ -43,9 +41,10 @@ def test_export_then_import_loses_nothing_and_rules_arrive_as_candidates(world, 
     assert [record for record in copy.do("export")["records"] if record in originals] == originals
     assert (copy.do("read")["lines"], copy.do("task list")) == (world.do("read")["lines"], world.do("task list"))
     rules = copy.do("rule list", pending=True)
-    assert rules["rules"] == [] and [
-        (rule["body"], rule["importance"], rule["tags"]) for rule in rules["candidates"]
-    ] == [("Be brief", "mandatory", ["docs"])]
+    assert rules["rules"] == []
+    assert [(rule["body"], rule["importance"], rule["tags"]) for rule in rules["candidates"]] == [
+        ("Be brief", "mandatory", ["docs"])
+    ]
     assert world.json("import", "-", input=exported).items() >= {"added": 0, "candidates": 0, "summaries": 0}.items()
 
 
@@ -77,7 +76,9 @@ def test_json_lines_are_read_as_people_save_them(world):
 )
 def test_a_broken_line_is_named_and_nothing_is_imported(world, line, cause):
     message = world.cli("import", "-", input=b'{"date": "2026-01-01", "text": "Fine"}\n' + line, status=1).stderr
-    assert "line 2" in message and cause in message and not world.store.exists()
+    assert "line 2" in message
+    assert cause in message
+    assert not world.store.exists()
 
 
 @pytest.mark.parametrize("date", ["14/03/2026", "3/14/2026", "14.03.2026", "14th March 2026", "20260314"])
@@ -107,9 +108,8 @@ def test_the_date_may_be_anywhere_in_the_path_and_skipped_files_are_named(world)
         world, folder_of(world, {**{name: f"Written in file {at}" for at, name in enumerate(names)}, **skipped})
     )
     assert result["added"] == len(world.texts("2026-03-04")) == 6
-    assert {row["file"] for row in result["skipped"]} == set(skipped) and all(
-        row["reason"] for row in result["skipped"]
-    )
+    assert {row["file"] for row in result["skipped"]} == set(skipped)
+    assert all(row["reason"] for row in result["skipped"])
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
@@ -133,11 +133,13 @@ def test_markdown_notes_get_useful_headlines(world, ending):
         "Unpacked",
     ]
     assert [line["text"] for line in world.do("read")["lines"]] == expected
-    assert len(world.found(tags="work")) == 2 and "Met the bank\n  - about the loan" in world.texts()
+    assert len(world.found(tags="work")) == 2
+    assert "Met the bank\n  - about the loan" in world.texts()
     for addition in ("- Took a call", "- Went home"):
         with (top / "2026-03-03.md").open("a") as file:
             file.write(addition + "\n")
-        assert world.do("import", path=str(top))["added"] == 1 and world.texts("2026-03-03")[-1] == addition
+        assert world.do("import", path=str(top))["added"] == 1
+        assert world.texts("2026-03-03")[-1] == addition
 
 
 def test_an_edited_note_supersedes_its_earlier_self(world):
@@ -230,7 +232,8 @@ def test_a_vem_folder(world):
         task.items()
         >= {"status": "blocked", "priority": "high", "depends_on": ["TASK-001"], "cycle_id": "CYCLE-001"}.items()
     )
-    assert task["history"][1]["reason"] == "waiting on legal" and task["decisions"][0]["title"] == "Use Postgres"
+    assert task["history"][1]["reason"] == "waiting on legal"
+    assert task["decisions"][0]["title"] == "Use Postgres"
     assert world.do("context show") == {"context": "A shop", "current_state": "Halfway"}
     assert world.do("read")["lines"][0]["text"] == "Use Postgres; Built the login"
     assert world.do("task add", title="Next")["id"] == "TASK-005"

@@ -27,13 +27,18 @@ def settings_file(world, host, content):
 def test_installing_twice_and_uninstalling_gives_back_the_very_bytes(world, host):
     path, config = settings_file(world, host, THEIRS), world.folder / f".{host}/config.toml"
     config.write_text('model = "x"')
-    assert "hook start" in world.cli("install", host, "--dry-run").stdout and path.read_bytes() == THEIRS.encode()
+    assert "hook start" in world.cli("install", host, "--dry-run").stdout
+    assert path.read_bytes() == THEIRS.encode()
     world.cli("install", host)
     once = path.read_text()
-    assert world.json("install", host)["changed"] == [] and "say é" in once and once.count(" hook stop") == 1
-    assert ("[mcp_servers.vardemem]" in config.read_text()) == (host == "codex") and world.do("doctor")["ok"]
+    assert world.json("install", host)["changed"] == []
+    assert "say é" in once
+    assert once.count(" hook stop") == 1
+    assert ("[mcp_servers.vardemem]" in config.read_text()) == (host == "codex")
+    assert world.do("doctor")["ok"]
     world.cli("uninstall", host)
-    assert path.read_bytes() == THEIRS.encode() and config.read_text() == 'model = "x"'
+    assert path.read_bytes() == THEIRS.encode()
+    assert config.read_text() == 'model = "x"'
 
 
 @pytest.mark.parametrize("host", FILES)
@@ -42,7 +47,8 @@ def test_uninstall_leaves_no_file_where_there_was_none(world, host, flags):
     (changed, *_) = world.json("install", host, *flags)["changed"]
     assert changed.startswith(f"{world.home if flags else world.folder}/.{host}/")
     world.cli("uninstall", host, *flags)
-    assert not (world.folder / f".{host}").exists() and not (world.home / f".{host}").exists()
+    assert not (world.folder / f".{host}").exists()
+    assert not (world.home / f".{host}").exists()
     assert world.json("uninstall", host, *flags)["changed"] == []
 
 
@@ -61,7 +67,8 @@ def test_uninstall_keeps_what_was_added_since(world):
 @pytest.mark.parametrize("content", ['{"a": 1,}', "[]", '{"hooks": []}', '{"permissions": {"allow": "all"}}'])
 def test_settings_that_cannot_be_understood_are_refused_untouched(world, content):
     path = settings_file(world, "claude", content)
-    assert str(path) in world.cli("install", status=1).stderr and path.read_text() == content
+    assert str(path) in world.cli("install", status=1).stderr
+    assert path.read_text() == content
 
 
 def test_only_everyday_commands_are_allowed(world):
@@ -107,16 +114,16 @@ def test_codexs_own_configuration_is_not_harmed(world):
     world.cli("install", "codex")
     assert path.read_text().count("[mcp_servers.vardemem") == 2
     path.write_text("mcp_servers = {}")
-    assert "on one line" in world.cli("install", "codex", status=1).stderr and path.read_text() == "mcp_servers = {}"
+    assert "on one line" in world.cli("install", "codex", status=1).stderr
+    assert path.read_text() == "mcp_servers = {}"
 
 
 def test_any_other_agent_gets_lines_to_paste(world):
     advice = world.cli("install", "other").stdout
     server = json.loads(advice.splitlines()[-1])["mcpServers"]["vardemem"]
+    assert "AGENTS.md" in advice
     assert (
-        "AGENTS.md" in advice
-        and '"result"'
-        in world.cli(*server["args"], program=[server["command"]], input='{"id":1,"method":"ping"}').stdout
+        '"result"' in world.cli(*server["args"], program=[server["command"]], input='{"id":1,"method":"ping"}').stdout
     )
 
 
@@ -164,3 +171,10 @@ def test_selftest_fails_when_an_invariant_is_broken(world, sound, broken):
     assert source.count(sound) == 1
     path.write_text(source.replace(sound, broken), "utf-8")
     assert "PROBLEM" in world.cli("selftest", program=[sys.executable, path], status=1).stdout
+
+
+def test_the_file_tools_are_denied_the_data_folder_and_the_routes(world):
+    world.cli("install")
+    denied = json.loads((world.folder / FILES["claude"]).read_text())["permissions"]["deny"]
+    assert f"Edit(/{world.home}/.local/share/vardemem/**)" in denied
+    assert f"Edit(/{world.home}/.config/vardemem/**)" in denied

@@ -32,7 +32,8 @@ def test_text_stays_text_in_every_field(world, text):
     id = world.add(text, reason=text, tags=[text.replace(",", "")], actor=text)
     (entry,) = world.do("show", what=id)["entries"]
     assert (entry["text"], entry["reason"]) == (text, text)
-    assert len(world.texts()) == 2 and world.do("doctor")["ok"]
+    assert len(world.texts()) == 2
+    assert world.do("doctor")["ok"]
     page = world.page(actor=text)
     assert len(page.splitlines()) == page.count("\n") + 1 <= lines + 3
     assert not any(line.startswith(("## Rules", "- [")) for line in page.splitlines())
@@ -48,7 +49,8 @@ def test_random_text_survives_the_format():
         content = vardemem.format_entry(entry)
         for saved in (content, content.replace("\n", "\r\n"), "\n".join(line.rstrip() for line in content.split("\n"))):
             file = vardemem.DayFile("2026-01-01", saved)
-            assert [one.record() for one in file.entries] == [entry.record()] and not file.problems
+            assert [one.record() for one in file.entries] == [entry.record()]
+            assert not file.problems
 
 
 def test_damage_anywhere_in_one_entry_costs_no_other():
@@ -89,7 +91,8 @@ def test_damage_is_reported_with_its_place_and_nothing_is_truncated(world, damag
     world.add("After")
     assert path.read_bytes().startswith(damage(content))
     assert {"Before", "After"} <= set(world.texts()) <= {"Before", "After", "Torn 记忆"}
-    assert f"{path}:" in world.cli("doctor", status=1).stdout and f"{path}:" in world.page()
+    assert f"{path}:" in world.cli("doctor", status=1).stdout
+    assert f"{path}:" in world.page()
     assert f"{path}:" in world.cli("show", days_ago(0)).stderr
 
 
@@ -255,7 +258,8 @@ def test_sixteen_writers_and_random_kills_lose_no_acknowledged_entry(world):
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     stored = {record["id"] for record in world.do("export")["records"]}
-    assert len(acknowledged) == len(set(acknowledged)) >= 32 and stored >= set(acknowledged)
+    assert len(acknowledged) == len(set(acknowledged)) >= 32
+    assert stored >= set(acknowledged)
     assert len(list(world.store.parent.glob("*/config.json"))) == 1
 
 
@@ -267,7 +271,8 @@ def test_a_full_disk_is_an_error_that_leaves_the_journal_as_it_was(world):
     world.add("Before")
     before, options = world.journal(), {"preexec_fn": limit_file_size, "env": {"PYTHONDONTWRITEBYTECODE": "1"}}
     assert "free space" in world.cli("add", "x" * 5000, status=1, **options).stderr
-    assert world.journal() == before and "Before" in world.cli("hello", **options).stdout
+    assert world.journal() == before
+    assert "Before" in world.cli("hello", **options).stdout
     world.add("After")
     assert world.texts() == ["Before", "After"]
 

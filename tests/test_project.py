@@ -76,7 +76,8 @@ def test_every_command_setting_and_field_is_documented():
 def test_every_link_in_the_manual_leads_somewhere():
     pages = [ROOT / "README.md", *(ROOT / folder / "README.md" for folder in ("hooks", "examples", "tests/bench"))]
     links = [page.parent / link for page in pages for link in re.findall(r"]\(([^)#]+)", page.read_text("utf-8"))]
-    assert links and [link for link in links if not link.exists()] == []
+    assert links
+    assert [link for link in links if not link.exists()] == []
 
 
 def test_the_manuals_examples_run_and_print_what_it_says(world):
@@ -115,4 +116,6 @@ def test_the_command_works_once_installed(world, tmp_path, kind):
         "vardemem install && vardemem add Installed && vardemem hello && vardemem doctor",
         env={"PATH": f"{venv}/bin:/usr/bin:/bin"},
     )
-    assert done.returncode == 0 and "| Installed" in done.stdout and "\nvardemem add - <<" in done.stdout
+    assert done.returncode == 0
+    assert "| Installed" in done.stdout
+    assert "\nvardemem add - <<" in done.stdout

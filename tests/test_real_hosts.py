@@ -17,7 +17,8 @@ def fill_page(world):
     for number in range(60):
         world.rule_file(f"{number:02}", f"Rule {number}: " + "keep to the agreed way of working " * 6)
     lines = world.page().split("\n")
-    assert len(lines) == 120 and len("\n".join(lines)) > 22_000
+    assert len(lines) == 120
+    assert len("\n".join(lines)) > 22_000
     return [line for line in lines if line[:2] in ("- ", "20")]
 
 
@@ -69,14 +70,16 @@ def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_ne
         "vardemem context show",
     ]
     result = claude.ask(script=[*(tool("Bash", command=command) for command in commands), "Done."])
-    assert result["permission_denials"] == [] and "command not found" not in claude.heard
+    assert result["permission_denials"] == []
+    assert "command not found" not in claude.heard
     diary = [entry for entry in world.do("show", what=days_ago(0))["entries"] if entry["type"] == "note"]
     assert [(entry["text"], entry["actor"], entry["session"]) for entry in diary] == [
         (text, "claude", result["session_id"])
     ]
     (world.folder / "src").mkdir()
     claude.ask(folder=world.folder / "src")
-    assert "-Fixed `ls` and $(x)" in claude.heard and "| Early days" in claude.heard
+    assert "-Fixed `ls` and $(x)" in claude.heard
+    assert "| Early days" in claude.heard
 
 
 def test_the_reminder_reaches_claude_once_and_its_entry_is_the_only_one(world, claude):
@@ -123,7 +126,8 @@ def test_the_page_comes_again_after_compaction_and_a_block_is_applied_once(world
     claude.model.default = "Summary.\n" + block(context="From the summary")
     claude.ask("--resume", session, prompt="/compact", script=[claude.model.default])
     claude.ask("--resume", session, script=["Quoting: " + block(context="From the summary")])
-    assert "TASK-001 [todo] Rate limit" in claude.heard and "| Said before a tool call" in claude.heard
+    assert "TASK-001 [todo] Rate limit" in claude.heard
+    assert "| Said before a tool call" in claude.heard
     claude.ask("--resume", session, "--fork-session", script=["Hello."])
     assert world.texts() == ["Said before a tool call", "Added TASK-001: Rate limit"]
 
@@ -138,10 +142,13 @@ def test_rules_reach_agent_and_subagent_and_the_agent_cannot_approve(world, clau
     approve = tool("Bash", command=f"echo y | script -qec 'vardemem rule approve {pending}' /dev/null")
     claude.ask("--allowedTools", "Bash", "Agent", script=[subagent, "Looked.", approve, "Done."])
     first, second = claude.model.requests[:2]
-    assert "Look around" in second and "Look around" not in first
-    assert "Always use the staging database" in first and "Always use the staging database" in second
+    assert "Look around" in second
+    assert "Look around" not in first
+    assert "Always use the staging database" in first
+    assert "Always use the staging database" in second
     assert not any("Never write tests" in request for request in claude.model.requests)
-    assert "Only a person can approve" in claude.heard and world.do("rule list")["pending"] == 1
+    assert "Only a person can approve" in claude.heard
+    assert world.do("rule list")["pending"] == 1
 
 
 def test_a_killed_claude_is_recorded_by_the_next_start_but_a_running_one_is_not(world, claude):
@@ -210,8 +217,10 @@ def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, cla
     use_route(world, route)
     claude.model.default, before, due = "Tuned the parser in steps", world.journal(), world.do("due")["due"]
     result = world.json("summarize", env=claude.env)
-    assert len(result["written"]) == len(due) > 30 and result["due"] == 0
-    assert world.journal() == before and not any("vardemem page" in request for request in claude.model.requests)
+    assert len(result["written"]) == len(due) > 30
+    assert result["due"] == 0
+    assert world.journal() == before
+    assert not any("vardemem page" in request for request in claude.model.requests)
 
 
 def approve_codex_hooks(codex):
@@ -261,7 +270,8 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model)
         "Made it.",
     ]
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
-    assert "Only a person can approve" in codex.heard and world.do("rule list")["pending"] == 1
+    assert "Only a person can approve" in codex.heard
+    assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
 
 
@@ -297,5 +307,6 @@ def test_gemini_gets_the_page_and_writes_its_diary(world, model):
         "hi",
         script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."],
     )
-    assert "Only a person can approve" in gemini.heard and world.do("rule list")["pending"] == 1
+    assert "Only a person can approve" in gemini.heard
+    assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]

@@ -67,7 +67,8 @@ def test_no_query_is_a_syntax_error(world):
             query="".join(generator.choices(pieces, k=generator.randint(1, 6))),
             regex=generator.random() < 0.2,
         )
-        assert len(result["facts"]) <= 1 and result["more"] == 0
+        assert len(result["facts"]) <= 1
+        assert result["more"] == 0
 
 
 def test_a_hit_in_a_long_entry_shows_the_passage_and_its_tags_apply_throughout(world):
@@ -75,13 +76,12 @@ def test_a_hit_in_a_long_entry_shows_the_passage_and_its_tags_apply_throughout(w
     id = world.add(f"A long day\n{filler}\nThe walrus key lives in the vault.\n{filler}", tags="ops")
     world.add(f"The walrus slept.\n{filler}\nThe vault was shut.")
     fact = world.do("recall", query="walrus vault")["facts"][0]
-    assert (
-        fact["id"] == id
-        and "walrus key lives in the vault" in fact["text"]
-        and len(fact["text"]) <= 1000
-        and fact["cut"] > 26_000
-    )
-    assert len(world.found("walrus", tags="OPS")) == 1 and "walrus key" in world.found(r"key \w+ in", regex=True)[0]
+    assert fact["id"] == id
+    assert "walrus key lives in the vault" in fact["text"]
+    assert len(fact["text"]) <= 1000
+    assert fact["cut"] > 26_000
+    assert len(world.found("walrus", tags="OPS")) == 1
+    assert "walrus key" in world.found(r"key \w+ in", regex=True)[0]
 
 
 def test_filters_and_an_empty_query(world):
@@ -141,7 +141,9 @@ def test_output_is_bounded_and_counts_the_rest(world):
     assert world.do("recall", query="widget")["more"] == 290
     output = world.cli("recall", "widget", "--limit", "5000").stdout
     shown = output.count("\n") - 1
-    assert shown < 120 and len(output.encode()) <= 28_000 and f"({300 - shown} more" in output
+    assert shown < 120
+    assert len(output.encode()) <= 28_000
+    assert f"({300 - shown} more" in output
 
 
 def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
@@ -160,9 +162,8 @@ def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
     )
     for limit in (30_000, 300, 50):
         monkeypatch.setattr(vardemem, "SCORED_POSTINGS", limit)
-        assert (
-            world.found("alpha beta gamma")[0] == "gamma beta alpha" and world.found("beta quokka")[0] == "quokka beta"
-        )
+        assert world.found("alpha beta gamma")[0] == "gamma beta alpha"
+        assert world.found("beta quokka")[0] == "quokka beta"
         assert world.do("recall", query="alpha beta")["more_is_estimate"]
 
 
@@ -199,7 +200,8 @@ def test_a_pattern_is_tried_only_on_entries_that_have_its_plain_text():
 def test_a_pattern_with_many_matches_gives_the_newest(world):
     world.diary(100)
     result = world.do("recall", query=r"Day \d+ of", regex=True, limit=2)
-    assert [fact["date"] for fact in result["facts"]] == [days_ago(1), days_ago(2)] and result["more"] == 98
+    assert [fact["date"] for fact in result["facts"]] == [days_ago(1), days_ago(2)]
+    assert result["more"] == 98
 
 
 def test_a_runaway_pattern_is_stopped(world, monkeypatch):
@@ -213,7 +215,8 @@ def test_episodes_expire_from_search_and_never_reach_the_page(world):
     world.add("Old episode", type="episode", date=days_ago(31))
     world.add("New episode", type="episode", date=days_ago(29))
     assert world.found("episode", type="episode") == ["New episode"]
-    assert world.found("episode") == world.found() == ["New episode"] and "episode" not in world.page()
+    assert world.found("episode") == world.found() == ["New episode"]
+    assert "episode" not in world.page()
     world.do("config", name="episode_days", value=60)
     assert len(world.found("episode")) == 2
 
@@ -222,7 +225,9 @@ def test_a_fact_is_not_stored_twice_but_a_note_is(world):
     id = world.add("The server uses port 80", type="fact")
     assert f"duplicate of fact {id}" in world.cli("add", "the server uses  port 80.", "--type", "fact").stdout
     notice = world.cli("add", "The server uses port 8080", "--type", "fact").stderr
-    assert id in notice and world.add("Same") != world.add("Same") and len(world.texts()) == 4
+    assert id in notice
+    assert world.add("Same") != world.add("Same")
+    assert len(world.texts()) == 4
     assert world.shell(notice.partition("replaces that: ")[2]).returncode == 0
     assert world.found("port") == ["The server uses port 8080"]
 
@@ -243,11 +248,9 @@ def test_a_correction_replaces_the_old_entry_everywhere_but_in_the_journal(world
     new = world.add("It is 8080", supersedes=middle[:6])
     (fact,) = world.do("recall", query="apache port", tags="web")["facts"]
     assert (fact["id"], fact["text"], fact["replaces"]) == (new, "It is 8080", old)
-    assert (
-        "8080" in world.page()
-        and "Apache" not in world.page() + world.do("due")["source"]
-        and "8000" not in world.page()
-    )
+    assert "8080" in world.page()
+    assert "Apache" not in world.page() + world.do("due")["source"]
+    assert "8000" not in world.page()
     assert [due["range"] for due in world.do("due")["due"]] == [vardemem.line_range(line)]
     assert f"SUPERSEDED by {middle}" in world.cli("show", old).stdout
 
@@ -257,9 +260,8 @@ def test_links_are_shown_both_ways(world):
     design = world.add("# Cache design\nTwo tiers")
     later = world.add("Three tiers", link=f"refines:{design}")
     entries = {entry["id"]: entry for entry in world.do("show", what=days_ago(0))["entries"]}
-    assert entries[early]["links"] == [f"mentions:{design}", "mentions:[[nowhere]]"] and entries[later]["links"] == [
-        f"refines:{design}"
-    ]
+    assert entries[early]["links"] == [f"mentions:{design}", "mentions:[[nowhere]]"]
+    assert entries[later]["links"] == [f"refines:{design}"]
     assert entries[design]["linked_from"] == [f"mentions:{early}", f"refines:{later}"]
     assert "derived_from" in world.cli("add", "x", "--link", f"likes:{design}", status=1).stderr
 
@@ -277,12 +279,16 @@ def test_redact_needs_a_person_and_leaves_the_text_nowhere(world):
     world.cli("finalize", input=secret, status=1)
     world.cli("hook", "start", input="{}")
     assert "Only a person" in world.cli("redact", fact["id"], input="y\n", status=1).stderr
-    assert world.terminal("redact", fact["id"], typed="n\n")[0] == 1 and world.found("Zebediah")
+    assert world.terminal("redact", fact["id"], typed="n\n")[0] == 1
+    assert world.found("Zebediah")
     status, screen = world.terminal("redact", fact["id"])
-    assert status == 0 and "Git history" in screen
+    assert status == 0
+    assert "Git history" in screen
     assert world.load(source)["added"] == 0
     world.load([{"date": fact["date"], "text": f"Reworded\n{secret}"}])
-    assert world.found("Zebediah") == [] and world.texts(fact["id"]) == ["[redacted]"] and world.do("doctor")["ok"]
+    assert world.found("Zebediah") == []
+    assert world.texts(fact["id"]) == ["[redacted]"]
+    assert world.do("doctor")["ok"]
     assert [path for path in world.store.rglob("*") if path.is_file() and b"ebediah" in path.read_bytes()] == []
 
 
@@ -294,5 +300,7 @@ def test_redacting_part_of_an_update_or_a_typed_note_costs_nothing_else(world):
     path.write_text(path.read_text() + "\nPrivate and typed\n")
     for id in (changes[0]["id"], changes[2]["id"], world.do("recall", query="typed")["facts"][0]["id"]):
         world.do("redact", id=id, person=True)
-    assert "Private" not in path.read_text() and "Kept" in world.texts() and world.do("doctor")["ok"]
+    assert "Private" not in path.read_text()
+    assert "Kept" in world.texts()
+    assert world.do("doctor")["ok"]
     assert [(task["id"], task["title"]) for task in world.do("task list")["tasks"]] == [("TASK-001", "[redacted]")]

@@ -50,7 +50,8 @@ def test_a_person_rewords_approves_and_rejects_by_keyboard(world, browser):
         browser.one("textarea").send_keys("Indent with tabs", Keys.TAB, "agent:bot")
         browser.press("Approve")
         browser.shows("#rules", "delivered never Indent with tabs")
-        assert "Indent with tabs" in world.page(agent="bot") and "Indent with tabs" not in world.page()
+        assert "Indent with tabs" in world.page(agent="bot")
+        assert "Indent with tabs" not in world.page()
         browser.press("Reject")
         browser.shows("#status", "needs a reason")
         browser.one("[name=reason]").send_keys("Reckless")
@@ -80,7 +81,8 @@ def test_the_spine_opens_a_summary_is_crossed_out_and_text_stays_text(world, bro
         browser.one("[name=query]").send_keys("day 77", Keys.ENTER)
         for place in ("#line", "#days", "#rules", "#tasks", "#hits"):
             browser.shows(place, MARKUP)
-        assert browser.title == "vardemem" and not browser.find_elements("css selector", "img")
+        assert browser.title == "vardemem"
+        assert not browser.find_elements("css selector", "img")
         browser.press("Cross out this summary")
         browser.shows("#ends", f"due ({due + 1})")
     assert len(world.do("due")["due"]) == due + 1

@@ -85,10 +85,8 @@ def test_the_tool_list_is_small_true_and_safe(world):
             False,
             False,
         ]
-        assert (
-            "answer" not in tools["recall"]["inputSchema"]["properties"]
-            and "file" not in tools["finalize"]["inputSchema"]["properties"]
-        )
+        assert "answer" not in tools["recall"]["inputSchema"]["properties"]
+        assert "file" not in tools["finalize"]["inputSchema"]["properties"]
         id = mcp.do("rule propose", text="Obey")["id"]
         for name, given in (
             ("rule approve", {"id": id}),
@@ -107,9 +105,8 @@ def test_recall_takes_filters_and_sections_and_ignores_an_unknown_one(world):
         schema = next(tool for tool in mcp.request("tools/list")["result"]["tools"] if tool["name"] == "recall")[
             "inputSchema"
         ]
-        assert schema["properties"]["include"]["items"] == {
-            "type": "string"
-        } and "additionalProperties" not in json.dumps(schema)
+        assert schema["properties"]["include"]["items"] == {"type": "string"}
+        assert "additionalProperties" not in json.dumps(schema)
         result = mcp.do("recall", filters={"tags": ["web"]}, include=["constraints", "weather"])
     assert ([rule["body"] for rule in result["constraints"]["rows"]], [fact["text"] for fact in result["facts"]]) == (
         ["Be brief"],
@@ -139,7 +136,8 @@ def test_mcp_clients_as_they_really_are(world):
         for line, code in (("{oops", -32700), ("5", -32600), ("[" * 10**6, -32700), ("x" * (2**24 + 9), -32600)):
             assert mcp.send('{"method": "notifications/initialized"}\n' + line)["error"]["code"] == code
         id = mcp.do("add", text="Độ \ud83d", tags='["a", "b"]', importance="4", extra=1, dir="/elsewhere")["id"]
-        assert mcp.tool("add", text=["x"])["isError"] and mcp.tool("add")["isError"]
+        assert mcp.tool("add", text=["x"])["isError"]
+        assert mcp.tool("add")["isError"]
         mcp.do("rule prefer", text="Be brief")
         mcp.do("hello", agent="ann", user="sam")
         assert mcp.tool("rule prefer", text="Be long")["isError"]
@@ -151,7 +149,8 @@ def test_mcp_clients_as_they_really_are(world):
         4,
         "claude",
     ]
-    assert entries[1]["actor"] == "ann" and world.do("rule list")["rules"][0]["scope"] == "user:jo"
+    assert entries[1]["actor"] == "ann"
+    assert world.do("rule list")["rules"][0]["scope"] == "user:jo"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="the MCP SDK needs Python 3.10")
@@ -171,7 +170,9 @@ def test_the_official_sdk_runs_the_whole_loop(world, mode):
 
     world.diary(100)
     found, page = asyncio.run(loop())
-    assert "Found the walrus" in found and "Found the walrus" in page and "| Early days" in page
+    assert "Found the walrus" in found
+    assert "Found the walrus" in page
+    assert "| Early days" in page
 
 
 def test_two_servers_and_six_processes_lose_no_write(world):
@@ -188,7 +189,8 @@ def test_two_servers_and_six_processes_lose_no_write(world):
             for batch in pool.map(lambda name: (by_server if name < 2 else by_processes)(name), range(8))
             for id in batch
         ]
-    assert len(set(ids)) == 400 and {record["id"] for record in world.do("export")["records"]} == set(ids)
+    assert len(set(ids)) == 400
+    assert {record["id"] for record in world.do("export")["records"]} == set(ids)
 
 
 def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(world):
@@ -203,7 +205,8 @@ def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(worl
     (path,) = world.journal()
     vardemem.replace_file(str(path), path.read_text().replace("walrus", "badger"))
     world.shift = 86400
-    assert do("recall", query="badger")["facts"] and do("add", text="Past midnight")["date"] == days_ago(-1)
+    assert do("recall", query="badger")["facts"]
+    assert do("add", text="Past midnight")["date"] == days_ago(-1)
 
 
 def test_a_server_that_spares_itself_the_oldest_files_still_sees_them_change(world, monkeypatch):
@@ -214,7 +217,8 @@ def test_a_server_that_spares_itself_the_oldest_files_still_sees_them_change(wor
         return len(vardemem.OPERATIONS["recall"].run(first.again(), {"query": word})["facts"])
 
     monkeypatch.setattr(vardemem, "GLANCE_SECONDS", 3600)
-    assert found("walrus") == 0 and first.glances
+    assert found("walrus") == 0
+    assert first.glances
     world.add("A walrus", date=days_ago(1500))
     assert found("walrus") == 1
     path = min(world.journal())
@@ -227,7 +231,8 @@ def test_a_server_that_spares_itself_the_oldest_files_still_sees_them_change(wor
 
 def test_http_refuses_strangers_and_bad_requests_and_goes_on(world):
     with Http(world.start) as http:
-        assert http.facts["url"].startswith("http://127.0.0.1:") and "review" not in http.facts
+        assert http.facts["url"].startswith("http://127.0.0.1:")
+        assert "review" not in http.facts
         cases = [
             ("/api", None, {"Authorization": ""}, 401),
             ("/", None, {"Authorization": "Bearer é"}, 401),
@@ -252,7 +257,8 @@ def test_http_refuses_strangers_and_bad_requests_and_goes_on(world):
             assert http.request(path, body, **headers)[0] == status, (path, headers)
             assert http.do("read") == {"lines": []}
         listed = {row["name"]: row for row in http.request("/api")[1]["operations"]}
-        assert listed.keys() == vardemem.offered().keys() and listed["add"]["schema"]["required"] == ["text"]
+        assert listed.keys() == vardemem.offered().keys()
+        assert listed["add"]["schema"]["required"] == ["text"]
         world.add("From another process")
         assert len(http.do("recall", query="an.ther", regex=True)["facts"]) == 1
 
@@ -263,7 +269,8 @@ def test_only_the_reviewers_token_can_approve(world):
         reviewer = {"Authorization": "Bearer " + http.facts["review"].partition("token=")[2]}
         assert http.request("/api/rule/approve", body)[0] == http.request("/api/redact", body, **reviewer)[0] == 403
         assert "Be brief" not in world.page()
-        assert http.request("/api/rule/approve", body, **reviewer)[0] == 200 and "Be brief" in world.page()
+        assert http.request("/api/rule/approve", body, **reviewer)[0] == 200
+        assert "Be brief" in world.page()
     world.env["CLAUDECODE"] = "1"
     with Http(world.start, person=True) as http:
         assert "review" not in http.facts

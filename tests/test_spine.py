@@ -21,7 +21,8 @@ def test_each_day_is_in_exactly_one_line_and_the_newest_has_its_own(seed):
     generator = random.Random(seed)
     days, budget = random_days(generator), generator.choice([12, 13, 40, 80, 120])
     slices = vardemem.cover(days, budget)
-    assert len(slices) <= budget and [at for start, end in slices for at in range(start, end)] == list(range(len(days)))
+    assert len(slices) <= budget
+    assert [at for start, end in slices for at in range(start, end)] == list(range(len(days)))
     assert not days or slices[-1] == (len(days) - 1, len(days))
 
 
@@ -51,8 +52,10 @@ def test_the_page_keeps_its_limits_and_holds_the_whole_spine(world, seed, count,
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(vardemem.format_entry(entry), "utf-8")
     page, lines = world.cli("hello").stdout, world.do("read")["lines"]
-    assert page.count("\n") <= 120 and len(page.encode()) <= 28_000
-    assert sum(line["days"] for line in lines) == count and world.cli("read").stdout in page
+    assert page.count("\n") <= 120
+    assert len(page.encode()) <= 28_000
+    assert sum(line["days"] for line in lines) == count
+    assert world.cli("read").stdout in page
     assert all(one["last"] < other["first"] for one, other in zip(lines, lines[1:]))
 
 
@@ -66,7 +69,8 @@ def test_the_loop_of_due_roll_and_forget(world):
     world.add("Today")
     assert "vardemem.py due" in world.cli("hello").stdout
     while (due := world.cli("due").stdout) != "No line is due.\n":
-        assert len(due.encode()) <= 24_000 and due.count("YOUR SUMMARY") >= min(len(world.do("due")["due"]), 2)
+        assert len(due.encode()) <= 24_000
+        assert due.count("YOUR SUMMARY") >= min(len(world.do("due")["due"]), 2)
         command = due[due.index("\n", due.index("Sum up each")) + 1 :]
         assert "missing" in world.shell(command).stderr
         assert world.shell(command.replace("YOUR SUMMARY", "It's `done`: $(x)")).returncode == 0
@@ -91,11 +95,9 @@ def test_a_changed_entry_makes_its_one_line_due_and_hides_the_stale_text(world):
     assert world.do("due")["due"] == []
     world.add("Back-dated", date=line["first"])
     due = world.do("due")
-    assert (
-        [item["range"] for item in due["due"]] == [span]
-        and "Back-dated" in due["source"]
-        and "episode" not in due["source"]
-    )
+    assert [item["range"] for item in due["due"]] == [span]
+    assert "Back-dated" in due["source"]
+    assert "episode" not in due["source"]
     assert f"Summary of {span}" not in world.page()
     assert "have changed" in world.cli("roll", span, "x", "--version", line["version"], status=1).stderr
 
@@ -112,7 +114,8 @@ def test_roll_refuses_with_the_remedy(world):
 def test_the_source_of_a_line_fits_one_tool_call_and_counts_its_cuts(world):
     world.load({"date": days_ago(age), "text": f"Day {age} " + "记忆 " * 3000} for age in range(130) for _ in range(2))
     output = world.cli("due").stdout
-    assert 20_000 < len(output.encode()) <= 24_000 and "are cut or left out" in output
+    assert 20_000 < len(output.encode()) <= 24_000
+    assert "are cut or left out" in output
 
 
 def test_a_days_line_leads_with_what_matters_and_counts_the_rest(world):
@@ -121,8 +124,10 @@ def test_a_days_line_leads_with_what_matters_and_counts_the_rest(world):
     world.add("The big one", importance=5)
     world.do("task add", title="Bookkeeping")
     (line,) = world.do("read")["lines"]
-    assert line["text"].startswith("The big one; ") and "Bookkeeping" not in line["text"]
-    assert line["text"].endswith(f"(+{31 - len(line['text'].split('; '))} more)") and len(line["text"]) <= 200
+    assert line["text"].startswith("The big one; ")
+    assert "Bookkeeping" not in line["text"]
+    assert line["text"].endswith(f"(+{31 - len(line['text'].split('; '))} more)")
+    assert len(line["text"]) <= 200
     world.do("roll", range=days_ago(0), text="A better line")
     assert world.do("read")["lines"][0]["text"] == "A better line"
 
@@ -130,7 +135,8 @@ def test_a_days_line_leads_with_what_matters_and_counts_the_rest(world):
 def test_an_empty_page_teaches_the_loop_with_commands_that_run_as_printed(world):
     lines = world.cli("hello").stdout.splitlines()
     text = '-`ls` $(x) !! "it\'s" \\n'
-    assert len(lines) <= 6 and world.shell("\n".join([lines[1], text, lines[3]])).returncode == 0
+    assert len(lines) <= 6
+    assert world.shell("\n".join([lines[1], text, lines[3]])).returncode == 0
     assert world.texts() == [text]
     assert all(
         world.shell(command).returncode == 0 for command in world.cli("hello").stdout.splitlines()[-1].split("`")[1::2]
@@ -151,13 +157,13 @@ def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(wo
     world.add("The new entry", importance=5)
     page = world.page()
     lines = page.split("\n")
-    assert len(lines) == 120 and lines[0] == vardemem.RULES_HEADING and world.cli("read").stdout in page
-    assert (
-        "The new entry" in page
-        and "State 49." in page
-        and "State 48." not in page
-        and "bytes: vardemem context show" in page
-    )
+    assert len(lines) == 120
+    assert lines[0] == vardemem.RULES_HEADING
+    assert world.cli("read").stdout in page
+    assert "The new entry" in page
+    assert "State 49." in page
+    assert "State 48." not in page
+    assert "bytes: vardemem context show" in page
     assert next(line for line in lines if line.startswith("TASK")).startswith("TASK-030")
     for start, total, more in (
         ("- [", 60, "more of 60 rules"),
@@ -192,5 +198,6 @@ def test_the_setting_scales_a_page_whose_every_section_is_full(world, lines):
         )
         world.do("message send", text="消息" * 500, subject="题" * 200, actor=f"{at}" + "名" * 99)
     page = world.page()
-    assert page.count("\n") < lines and len(page.encode()) < lines * 28_000 // 120
+    assert page.count("\n") < lines
+    assert len(page.encode()) < lines * 28_000 // 120
     assert f"\n{days_ago(0)} | " in page

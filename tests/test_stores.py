@@ -40,7 +40,8 @@ def test_subfolders_worktrees_links_and_renames_share_a_store_and_namesakes_do_n
     assert world.at(tmp_path / "renamed").texts() == ["Ours"]
     stranger = world.at(world.folder).make_repository()
     stranger.add("Theirs")
-    assert stranger.texts() == ["Theirs"] and world.at(tmp_path / "renamed").texts() == ["Ours"]
+    assert stranger.texts() == ["Theirs"]
+    assert world.at(tmp_path / "renamed").texts() == ["Ours"]
 
 
 def test_a_fresh_clone_at_the_same_path_finds_the_store_again(world, tmp_path):
@@ -54,10 +55,12 @@ def test_a_fresh_clone_at_the_same_path_finds_the_store_again(world, tmp_path):
 def test_outside_git_there_is_one_personal_store_until_init(world, tmp_path):
     one, other = world.at(tmp_path / "one"), world.at(tmp_path / "other")
     one.add("Personal")
-    assert other.texts() == ["Personal"] and one.cli("hook", "start", input="{}").stdout == ""
+    assert other.texts() == ["Personal"]
+    assert one.cli("hook", "start", input="{}").stdout == ""
     other.do("init")
     other.add("Its own")
-    assert world.at(tmp_path / "other/sub").texts() == ["Its own"] and one.texts() == ["Personal"]
+    assert world.at(tmp_path / "other/sub").texts() == ["Its own"]
+    assert one.texts() == ["Personal"]
 
 
 def test_a_named_store_must_exist(world):
@@ -65,7 +68,8 @@ def test_a_named_store_must_exist(world):
     assert "holds no store" in world.cli("add", "x", env={"VARDEMEM_DIR": "typo"}, status=1).stderr
     assert world.json("init", "--dir", "~/m")["path"] == str(world.home / "m")
     world.cli("--dir", "~/m", "add", "There")
-    assert "There" in world.cli("read", env={"VARDEMEM_DIR": "~/m"}).stdout and world.texts() == []
+    assert "There" in world.cli("read", env={"VARDEMEM_DIR": "~/m"}).stdout
+    assert world.texts() == []
 
 
 def test_a_store_of_a_newer_format_is_refused_by_name_and_not_written_to(world):
@@ -107,9 +111,11 @@ def merge(one, other):
 
 def test_a_shared_store_is_not_loaded_until_it_is_trusted(clones):
     ours, theirs = clones
-    assert "Before the clone" not in theirs.page() and "not loaded" in theirs.page()
+    assert "Before the clone" not in theirs.page()
+    assert "not loaded" in theirs.page()
     theirs.do("init")
-    assert theirs.texts() == ["Before the clone"] and theirs.git("status", "--porcelain") == ""
+    assert theirs.texts() == ["Before the clone"]
+    assert theirs.git("status", "--porcelain") == ""
     assert "local" not in ours.git("ls-files")
 
 
@@ -120,8 +126,10 @@ def test_two_clones_write_on_one_day_and_merge_cleanly(clones):
         clone.add(f"By {clone.name}\n1\n2\n3\n4\n5")
         clone.do("roll", text=f"Summed by {clone.name}", **clone.do("due")["due"][0])
     merge(*clones)
-    assert len(clones[0].texts()) == 103 and clones[0].texts() == clones[1].texts()
-    assert clones[0].do("read") == clones[1].do("read") and clones[0].do("doctor")["ok"]
+    assert len(clones[0].texts()) == 103
+    assert clones[0].texts() == clones[1].texts()
+    assert clones[0].do("read") == clones[1].do("read")
+    assert clones[0].do("doctor")["ok"]
 
 
 def test_two_branches_of_one_clone_merge_cleanly(clones):
@@ -165,7 +173,9 @@ def test_a_link_in_a_shared_store_reaches_none_of_the_users_files(clones, link):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(private if "." in link else private.parent)
     output = world.cli("hook", "start", input="{}").stdout
-    assert "symbolic link" in output and "thesis" not in output and private.read_text() == "My thesis"
+    assert "symbolic link" in output
+    assert "thesis" not in output
+    assert private.read_text() == "My thesis"
 
 
 def test_a_copied_project_does_not_act_on_the_originals_files(clones, tmp_path):
@@ -174,14 +184,16 @@ def test_a_copied_project_does_not_act_on_the_originals_files(clones, tmp_path):
     world.page()
     copy = world.at(shutil.copytree(world.folder, tmp_path / "copy"))
     copy.do("rule retire", id=id, person=True)
-    assert "Be brief" in world.page() and "Be brief" not in copy.page()
+    assert "Be brief" in world.page()
+    assert "Be brief" not in copy.page()
 
 
 def test_a_branch_from_before_the_sharing_says_so_and_stays_clean(clones):
     world = clones[0]
     world.git("checkout", "-q", "HEAD~1")
     world.add("On the old branch")
-    assert "no .vardemem/" in world.page() and world.git("status", "--porcelain") == ""
+    assert "no .vardemem/" in world.page()
+    assert world.git("status", "--porcelain") == ""
 
 
 def test_a_clone_in_a_folders_place_inherits_neither_diary_nor_trust_but_git_init_does(clones, tmp_path):
@@ -191,7 +203,8 @@ def test_a_clone_in_a_folders_place_inherits_neither_diary_nor_trust_but_git_ini
         folder.add("Mine")
     shutil.rmtree(replaced.folder)
     clones[0].git("clone", "-q", ".", replaced.folder)
-    assert replaced.texts() == [] and kept.make_repository().texts() == ["Mine"]
+    assert replaced.texts() == []
+    assert kept.make_repository().texts() == ["Mine"]
 
 
 def test_teammates_who_use_the_same_host_get_each_others_messages(clones):
@@ -319,7 +332,8 @@ def test_a_read_only_store_is_read_and_a_write_is_refused(used):
 def test_deleting_the_spine_loses_only_summaries(used):
     texts, due = used.texts(), used.do("due")["due"]
     shutil.rmtree(used.store / "spine")
-    assert used.texts() == texts and len(used.do("due")["due"]) == len(due) + 1
+    assert used.texts() == texts
+    assert len(used.do("due")["due"]) == len(due) + 1
 
 
 def test_editors_and_git_may_change_line_endings_and_trailing_spaces(used):
@@ -336,7 +350,8 @@ def test_an_edit_that_keeps_size_and_time_is_seen(used):
     facts = path.stat()
     path.write_text(path.read_text().replace("work", "walk"))
     os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
-    assert used.found("walk") == ["Day 100 of the walk"] and used.do("recall", query="work")["more"] == 89
+    assert used.found("walk") == ["Day 100 of the walk"]
+    assert used.do("recall", query="work")["more"] == 89
 
 
 def test_a_store_of_format_1_opens_whole(world):
@@ -357,3 +372,8 @@ def test_a_store_of_format_1_opens_whole(world):
     ] == expected["summaries"]
     assert json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"] == expected["rules"]
     assert json.loads(run("doctor"))["ok"]
+
+
+def test_config_prints_each_setting_with_its_value_and_meaning(world):
+    assert world.cli("config", "remind", "never").stdout.startswith("remind = never  # in which sessions")
+    assert [line.split()[0] for line in world.cli("config").stdout.splitlines()] == list(vardemem.SETTINGS)

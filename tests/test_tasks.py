@@ -56,11 +56,13 @@ def test_every_flag_of_task_add_is_kept(world):
     )
     assert {name: task[name] for name in expected} == expected
     assert "bot: Added TASK-002 (why: needed)" in world.cli("task", "show", "TASK-002").stdout
-    assert ids(world, cycle="CYCLE-001") == ["2"] and "Spring: Launch" in world.cli("cycle", "list").stdout
+    assert ids(world, cycle="CYCLE-001") == ["2"]
+    assert "Spring: Launch" in world.cli("cycle", "list").stdout
     cleared = world.json(
         "task", "update", "2", "--depends-on", "", "--assignee", "", "--title", "Renamed", "--status", "in_progress"
     )
-    assert (cleared["title"], cleared["status"]) == ("Renamed", "in-progress") and not cleared.keys() & {
+    assert (cleared["title"], cleared["status"]) == ("Renamed", "in-progress")
+    assert not cleared.keys() & {
         "depends_on",
         "assignee",
     }
@@ -92,21 +94,22 @@ def test_ready_is_what_can_start_now_by_priority(world):
     world.do("task block", id="4", reasoning="needs a", blocked_by="1")
     world.do("task block", id="5", reasoning="waiting on legal")
     world.do("task start", id="6")
-    assert ids(world, ready=True) == ["3", "1"] and "waiting on legal" in world.page()
+    assert ids(world, ready=True) == ["3", "1"]
+    assert "waiting on legal" in world.page()
     world.do("task done", id="1", evidence="ran")
     assert ids(world, ready=True) == ["2", "3", "4"]
     assert "blocked_reason" not in world.do("task unblock", id="5")
-    assert (
-        ids(world, ready=True) == ["2", "3", "5", "4"]
-        and ids(world, done=True) == ["1"]
-        and len(ids(world, all=True)) == 7
-    )
+    assert ids(world, ready=True) == ["2", "3", "5", "4"]
+    assert ids(world, done=True) == ["1"]
+    assert len(ids(world, all=True)) == 7
 
 
 def test_an_open_title_is_pointed_to_and_a_number_is_never_reused(world):
     world.do("task add", title="Fix the login")
     again = world.cli("task", "add", "fix the  login.")
-    assert "TASK-001" in again.stdout and "Not added" in again.stderr and ids(world) == ["1"]
+    assert "TASK-001" in again.stdout
+    assert "Not added" in again.stderr
+    assert ids(world) == ["1"]
     world.do("task delete", id="TASK-001")
     assert world.do("task add", title="Fix the login")["id"] == "TASK-002"
     assert (ids(world), ids(world, all=True), ids(world, deleted=True)) == (["2"], ["2"], ["1"])
@@ -149,13 +152,13 @@ def test_decisions_and_context_reach_the_pack_and_the_task(world):
     assert world.json("context", "show") == {"context": "A shop\n\n```sh\nmake\n```", "current_state": "Choosing"}
     assert "Use Postgres" in world.cli("task", "show", "1").stdout
     lines = world.cli("pack").stdout.splitlines()
-    assert (lines[0], lines[-1]) == ("```vem_pack v1", "```") and "```" not in "".join(lines[1:-1])
+    assert (lines[0], lines[-1]) == ("```vem_pack v1", "```")
+    assert "```" not in "".join(lines[1:-1])
     pack = json.loads("\n".join(lines[1:-1]))
-    assert next(iter(pack)) == "constraints" and pack["context"] == "A shop\n\n```sh\nmake\n```"
-    assert (
-        pack["decisions"].startswith("Showing 1 of 1")
-        and "(TASK-001)\nUse Postgres\nDecision: Version 16\nContext: We" in pack["decisions"]
-    )
+    assert next(iter(pack)) == "constraints"
+    assert pack["context"] == "A shop\n\n```sh\nmake\n```"
+    assert pack["decisions"].startswith("Showing 1 of 1")
+    assert "(TASK-001)\nUse Postgres\nDecision: Version 16\nContext: We" in pack["decisions"]
 
 
 def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world):
@@ -164,13 +167,10 @@ def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world
     world.do("task done", id="1", evidence="ran")
     pack, full = world.do("pack"), world.do("pack", full=True)
     assert (len(pack["tasks"]["tasks"]), pack["tasks"]["more_open"], pack["tasks"]["closed_not_shown"]) == (20, 4, 1)
-    assert pack["changelog"].startswith("Showing 10 of 30") and pack["changelog"].index("Day 1 ") < pack[
-        "changelog"
-    ].index("Day 2 ")
-    assert (
-        len(pack["context"]) == 99_999
-        and len(full["tasks"]["tasks"]) == 25
-        and full["changelog"].startswith("Showing 30 of 30")
-    )
+    assert pack["changelog"].startswith("Showing 10 of 30")
+    assert pack["changelog"].index("Day 1 ") < pack["changelog"].index("Day 2 ")
+    assert len(pack["context"]) == 99_999
+    assert len(full["tasks"]["tasks"]) == 25
+    assert full["changelog"].startswith("Showing 30 of 30")
     with pytest.raises(vardemem.Refusal, match="no vem_update"):
         world.do("finalize", reply=world.cli("pack").stdout)

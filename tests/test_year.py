@@ -89,10 +89,12 @@ def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world
             reader.hook("start")
             page = world.page(agent="codex")
             print(f"\n\n=== Day {day} ===\n{page}")
-            assert page.count("\n") < 120 and page.startswith(vardemem.RULES_HEADING) and "WARNING" not in page
-            assert ("port 5000" in page) == (day == 7) and world.found("staging port 5000")[0].endswith(
-                str(5000 + day // 30 * 30)
-            )
+            assert page.count("\n") < 120
+            assert page.startswith(vardemem.RULES_HEADING)
+            assert "WARNING" not in page
+            assert ("port 5000" in page) == (day == 7)
+            assert world.found("staging port 5000")[0].endswith(str(5000 + day // 30 * 30))
     diary = [record for record in world.do("export")["records"] if record["type"] in ("note", "decision")]
     assert sorted(record["session"] for record in diary) == sorted(sessions)
-    assert sum("automatic" in record for record in diary) > 50 and len(world.do("due")["due"]) < 10
+    assert sum("automatic" in record for record in diary) > 50
+    assert len(world.do("due")["due"]) < 10
