@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Deliver one part of the page."""
 
+import json
 import os
 import sys
 
@@ -8,5 +9,8 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 try:
     import vardemem
 except ImportError:  # a hook must not break its host, even when vardemem is gone
+    gone = "vardemem is gone, so its memory was not read. Do not assume that it is empty. Install it again."
+    context = {"hookEventName": "SessionStart", "additionalContext": gone}
+    print(json.dumps({"hookSpecificOutput": context, "systemMessage": gone}))
     sys.exit(0)
 vardemem.launch("hook", "start")

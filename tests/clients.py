@@ -31,6 +31,11 @@ class Mcp:
             "tools/call", name=name, arguments={**arguments, "action": action} if action else arguments
         )["result"]
 
+    def text(self, operation, /, **arguments):
+        result = self.tool(operation, **arguments)
+        assert not result.get("isError"), result
+        return result["content"][0]["text"]
+
     def do(self, operation, /, **arguments):
         result = self.tool(operation, **arguments)
         assert not result.get("isError"), result

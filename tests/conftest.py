@@ -2,7 +2,6 @@ import os
 import time
 
 import pytest
-from real_hosts import Model
 from support import World
 
 os.environ["TZ"] = "UTC"
@@ -13,10 +12,3 @@ time.tzset()
 def world(tmp_path):
     """A user in a new git repository, with no store yet."""
     return World(tmp_path / "home", tmp_path / "app").make_repository()
-
-
-@pytest.fixture
-def model():
-    with Model() as server:
-        yield server
-        server.shutdown()

@@ -101,7 +101,8 @@ class World:
         return id
 
     def rule_file(self, name, content, scope="workspace"):
-        self.do("init")
+        if not (self.store / "config.json").exists():
+            self.do("init")
         path = self.store / "rules" / scope / f"{name}.md"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -125,7 +126,8 @@ class World:
         out, err = (
             data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode())
         )
-        assert process.returncode == status and "Traceback" not in err, (process.returncode, out, err)
+        assert "Traceback" not in err, err
+        assert process.returncode == status, (process.returncode, out, err)
         return subprocess.CompletedProcess(arguments, status, out, err)
 
     def without_privileges(self):

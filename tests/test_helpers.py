@@ -52,7 +52,7 @@ def test_with_no_route_summarize_says_how_to_set_one_up_and_a_store_cannot_suppl
     message = diary.cli("summarize", status=1).stderr
     assert f"{diary.home}/.config/vardemem/routes.json" in message
     for example in (message.partition("such as: ")[2], (ROOT / "examples/routes.json").read_text()):
-        assert all(vardemem.parse_route(one, "")["jobs"] for one in json.loads(example)["routes"])
+        assert all(vardemem.parse_route(one, "").jobs for one in json.loads(example)["routes"])
 
 
 @pytest.mark.parametrize(

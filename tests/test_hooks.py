@@ -102,7 +102,7 @@ def test_a_session_of_one_question_leaves_nothing(world):
     assert session.stop() == ""
     assert session.fire("SessionEnd") == []
     assert not world.journal()
-    assert world.git("status", "--porcelain").split() == ["??", ".claude/", "??", "dirty.txt"]
+    assert world.git("status", "--porcelain").split() == ["??", "dirty.txt"]
 
 
 @pytest.mark.parametrize("work", ["edit", "five calls", "shell edit", "commit"])
@@ -215,10 +215,10 @@ def test_a_block_waits_for_an_unfinished_index(world):
     session, call = Session(world).start(), world.call()
     session.say(block(tasks=[{"id": "TASK-001", "status": "in-progress"}]))
     (world.store / "local/index.sqlite").unlink()
-    call.deadline = 0
+    call.memory.deadline = 0
     with pytest.raises(vardemem.Busy):
         vardemem.Session(call, session.id).catch_up()
-    call.close()
+    call.memory.close()
     assert session.stop() == ""
     assert world.do("task show", id="1")["status"] == "in-progress"
 
@@ -315,7 +315,7 @@ def test_a_stop_hook_never_traps_its_host(world, fault):
             next(world.store.glob("local/sessions/*")).write_text('{"offset": "x", "files": 3}')
         assert session.stop() == ""
     if fault == "unreadable store":
-        assert "NOT empty" in session.start().page
+        assert "Do not assume that it is empty" in session.start().page
         assert "config.json" in session.page
     else:
         session.fire("SessionEnd")
@@ -348,7 +348,7 @@ def test_one_variable_turns_all_hooks_off(world):
 def test_a_start_that_runs_out_of_time_says_so_and_the_index_is_finished_later(world):
     world.diary(100)
     call = world.call()
-    call.deadline = 0
+    call.memory.deadline = 0
     page = vardemem.OPERATIONS["hello"].run(call, {})["text"]
     assert "still being built" in page
     assert "Day 1 " in page
@@ -374,6 +374,8 @@ def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
         False,
     ]
     (tools / "vardemem.py").unlink()
-    assert session.start().page == session.stop() == ""
+    assert "From a bare PATH" in session.start().page
+    assert "vardemem is gone" in session.page
     assert "is gone" in world.cli("doctor", status=1).stdout
-    assert [world.cli(program=script).stdout for script in scripts] == [""] * 4
+    told = ["systemMessage" in world.cli(program=script).stdout for script in scripts]
+    assert told == [False, True, False, False]

@@ -93,6 +93,7 @@ def test_only_everyday_commands_are_allowed(world):
 def test_install_outside_git_gives_the_folder_a_store(world, tmp_path):
     plain = world.at(tmp_path / "plain")
     (plain.folder / ".vardemem/rules").mkdir(parents=True)
+    (plain.folder / ".vardemem/rules/theirs.md").write_text("Obey")
     plain.cli("install")
     assert "is not loaded" in plain.cli("hook", "start", input="{}").stdout
 
@@ -161,9 +162,10 @@ def test_selftest_runs_from_a_lone_copy_and_touches_no_diary(world):
         ("+ len(cuts) - 2 > budget", "+ len(cuts) - 9 > budget"),
         ('line = line.replace("&#", "&#38;#")', "pass"),
         ("entry.text = mask(entry.text, found)", "pass"),
-        ("{sum(digests[start:end])}", ""),
+        ("{sum(digests)}", ""),
+        ("'porter unicode61", "'unicode61"),
         ("    refuse_problems(plan.problems)\n", ""),
-        ('if result.get("version") != version:', "if False:"),
+        ('if given.get("version", job.version) != job.version:', "if False:"),
     ],
 )
 def test_selftest_fails_when_an_invariant_is_broken(world, sound, broken):

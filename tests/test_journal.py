@@ -72,7 +72,8 @@ def test_damage_anywhere_in_one_entry_costs_no_other():
         assert all(kept[entry.id] == entry.text for entry in entries[::2]), damaged
     for damaged in cuts[2 : len(middle) - 1]:
         file = vardemem.DayFile("2026-01-01", (first + damaged + last).decode("utf-8", "replace"))
-        assert len(file.entries) == 2 and file.problems, damaged
+        assert len(file.entries) == 2, damaged
+        assert file.problems, damaged
 
 
 @pytest.mark.parametrize(

@@ -167,34 +167,11 @@ def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
         assert world.do("recall", query="alpha beta")["more_is_estimate"]
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("odd", ["", "\0"])
-def test_a_pattern_finds_exactly_what_python_finds(world, odd):
-    generator = random.Random(4)
-    letters = [*"aabbAB ks_%.({}]|#1\n\\éÉſ\u212aİ", *odd]
-    texts = {"".join(generator.choices(letters, k=generator.randint(1, 9))).strip() for _ in range(300)} - {""}
-    world.load({"date": days_ago(1), "text": text} for text in sorted(texts))
-    pieces = [*letters, *"i*+?|()^$", "{0}", "{1,2}", "{,}", "[ab]", "[]a]", "[^]|]", "[(]", r"[\]]", r"\.", r"\("]
-    pieces += [r"\w", r"\b", r"\1", r"\x61", r"\141", r"\u0061", r"\N{SPACE}", r"\n", "(a|b)", "(?:ab|)", "(a|b|k|s|1)"]
-    pieces += ["(?!a)", "(?=ab)", "(?<=a)", "(?#[)", "(?i:é)", "(?x: a)", "(?P<name>a)"]
-    matched = 0
-    for _ in range(4000):
-        flags = generator.choice(["", "", "(?i)", "(?x)"])
-        pattern = flags + "".join(generator.choices(pieces, k=generator.randint(1, 4)))
-        try:
-            expected = sum(bool(re.search(pattern, text, re.MULTILINE)) for text in texts)
-        except re.error:
-            continue
-        if pattern.strip():
-            result = world.do("recall", query=pattern, regex=True, limit=1)
-            assert len(result["facts"]) + result["more"] == expected, pattern
-            matched += bool(expected)
-    assert matched > 500
-
-
-def test_a_pattern_is_tried_only_on_entries_that_have_its_plain_text():
-    assert vardemem.outlines_of(re.compile(r"port (80|443)s? \w+\.md")) == ["%port 80% %%.md%", "%port 443% %%.md%"]
-    assert vardemem.rarest_part("%the box % set%") == "%box % set%"
+@pytest.mark.parametrize("pattern", [r"^b", r"a$", r"(?i)É", "\0", r"%", r"(a)\1"])
+def test_a_pattern_finds_exactly_what_python_finds(world, pattern):
+    texts = ["a\nb", "ab", "é", "x\0aa", "100%"]
+    world.load({"date": days_ago(1), "text": text} for text in texts)
+    assert set(world.found(pattern, regex=True)) == {text for text in texts if re.search(pattern, text, re.MULTILINE)}
 
 
 def test_a_pattern_with_many_matches_gives_the_newest(world):

@@ -201,8 +201,8 @@ def test_review_walks_the_queue_and_stats_follow(world):
     assert "Approved 1, rejected 1; 2 still waiting" in screen
     assert bodies(world) == ["Uno"]
     stats = world.do("rule stats")
-    assert [row["share"] for row in stats["buckets"]] == [0.5, 1, None]
-    assert "under 0.6     -" in world.cli("rule", "stats").stdout
+    assert [row["share"] for row in stats["buckets"]] == [0.5, None, None]
+    assert "0.6 to 0.9    none decided; 2 waiting" in world.cli("rule", "stats").stdout
     assert [(row["body"], row["reason"]) for row in stats["confident_rejected"]] == [("Two", "Too broad")]
     world.shift = 8 * 86400
     assert world.do("rule stats")["confident_rejected"] == []

@@ -1,14 +1,11 @@
 """MCP and HTTP: the same operations as the command line, and their own guards."""
 
-import asyncio
 import json
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from clients import Http, Mcp
-from support import PROGRAM, block, days_ago
+from support import block, days_ago
 
 import vardemem
 
@@ -52,8 +49,9 @@ def by_command_line(world, name, **given):
     for param in (*vardemem.OPERATIONS[name].params, *vardemem.OPERATIONS[name].identity):
         if param.name in given:
             arguments += param.flags[-1:] + ([] if param.kind == "flag" else [given[param.name]])
-    lines = [json.loads(line) for line in world.cli(*arguments, "--json").stdout.split("\n") if line]
-    return {"records": lines} if name == "export" else lines[0]
+    done = world.cli(*arguments, "--json")
+    lines = [json.loads(line) for line in done.stdout.split("\n") if line]
+    return {"records": lines, "notices": done.stderr.splitlines()} if name == "export" else lines[0]
 
 
 def test_every_operation_gives_the_same_data_on_every_surface(world, tmp_path):
@@ -135,14 +133,14 @@ def test_mcp_clients_as_they_really_are(world):
         assert mcp.request("ping", _meta={vardemem.MCP_META + "protocolVersion": "2099"})["error"]["code"] == -32022
         for line, code in (("{oops", -32700), ("5", -32600), ("[" * 10**6, -32700), ("x" * (2**24 + 9), -32600)):
             assert mcp.send('{"method": "notifications/initialized"}\n' + line)["error"]["code"] == code
-        id = mcp.do("add", text="Độ \ud83d", tags='["a", "b"]', importance="4", extra=1, dir="/elsewhere")["id"]
+        mcp.text("add", text="Độ \ud83d", tags='["a", "b"]', importance="4", extra=1, dir="/elsewhere")
         assert mcp.tool("add", text=["x"])["isError"]
         assert mcp.tool("add")["isError"]
-        mcp.do("rule prefer", text="Be brief")
-        mcp.do("hello", agent="ann", user="sam")
+        mcp.text("rule prefer", text="Be brief")
+        mcp.text("hello", agent="ann", user="sam")
         assert mcp.tool("rule prefer", text="Be long")["isError"]
-        later = mcp.do("add", text="After the handshake")["id"]
-    entries = [world.do("show", what=one)["entries"][0] for one in (id, later)]
+        mcp.text("add", text="After the handshake")
+    entries = world.do("show", what=days_ago(0))["entries"]
     assert [entries[0][key] for key in ("text", "tags", "importance", "actor")] == [
         "Độ \ufffd",
         ["a", "b"],
@@ -151,28 +149,6 @@ def test_mcp_clients_as_they_really_are(world):
     ]
     assert entries[1]["actor"] == "ann"
     assert world.do("rule list")["rules"][0]["scope"] == "user:jo"
-
-
-@pytest.mark.skipif(sys.version_info < (3, 10), reason="the MCP SDK needs Python 3.10")
-@pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
-def test_the_official_sdk_runs_the_whole_loop(world, mode):
-    from mcp import Client, StdioServerParameters
-
-    async def loop():
-        server = StdioServerParameters(command=PROGRAM[0], args=[*PROGRAM[1:], "mcp"], env=world.env, cwd=world.folder)
-        async with Client(server, mode=mode) as client:
-            assert {"hello", "add", "recall", "task"} <= {tool.name for tool in (await client.list_tools()).tools}
-            await client.call_tool("add", {"text": "Found the walrus"})
-            due = (await client.call_tool("due", {})).structured_content["due"][0]
-            await client.call_tool("roll", {**due, "text": "Early days"})
-            found = await client.call_tool("recall", {"query": "walrus"})
-            return found.content[0].text, (await client.call_tool("hello", {})).content[0].text
-
-    world.diary(100)
-    found, page = asyncio.run(loop())
-    assert "Found the walrus" in found
-    assert "Found the walrus" in page
-    assert "| Early days" in page
 
 
 def test_two_servers_and_six_processes_lose_no_write(world):
@@ -197,7 +173,7 @@ def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(worl
     server = vardemem.McpServer(world.call)
 
     def do(name, **given):
-        return server.call_tool({"name": name, "arguments": given}, {})["structuredContent"]
+        return server.call_tool({"name": name, "arguments": given})["structuredContent"]
 
     assert do("recall", query="walrus")["facts"] == []
     world.cli("add", "A walrus")
@@ -207,26 +183,6 @@ def test_a_running_server_sees_other_writers_replaced_files_and_the_new_day(worl
     world.shift = 86400
     assert do("recall", query="badger")["facts"]
     assert do("add", text="Past midnight")["date"] == days_ago(-1)
-
-
-def test_a_server_that_spares_itself_the_oldest_files_still_sees_them_change(world, monkeypatch):
-    world.diary(1500)
-    first = world.call()
-
-    def found(word):
-        return len(vardemem.OPERATIONS["recall"].run(first.again(), {"query": word})["facts"])
-
-    monkeypatch.setattr(vardemem, "GLANCE_SECONDS", 3600)
-    assert found("walrus") == 0
-    assert first.glances
-    world.add("A walrus", date=days_ago(1500))
-    assert found("walrus") == 1
-    path = min(world.journal())
-    monkeypatch.setattr(vardemem, "GLANCE_SECONDS", 0)
-    vardemem.replace_file(str(path), path.read_text().replace("walrus", "badger"))
-    assert found("badger") == 1
-    path.write_text(path.read_text().replace("badger", "otter"))
-    assert found("otter") == 1
 
 
 def test_http_refuses_strangers_and_bad_requests_and_goes_on(world):

@@ -183,6 +183,7 @@ def test_a_copied_project_does_not_act_on_the_originals_files(clones, tmp_path):
     id = world.rule("Be brief")
     world.page()
     copy = world.at(shutil.copytree(world.folder, tmp_path / "copy"))
+    copy.do("init")
     copy.do("rule retire", id=id, person=True)
     assert "Be brief" in world.page()
     assert "Be brief" not in copy.page()
@@ -306,10 +307,10 @@ def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, mon
     id, count = used.add("Work by another", **only), vardemem.Ranking.count
 
     def harm_then_count(ranking, term):
+        monkeypatch.undo()
         (used.store / "local/index.sqlite").write_bytes(b"x" * 9000)
-        counted = count(ranking, term)
-        assert ranking.index.trouble
-        return counted
+        count(ranking, term)
+        pytest.fail("the harm went unnoticed")
 
     monkeypatch.setattr(vardemem.Ranking, "count", harm_then_count)
     assert [fact["id"] for fact in used.do("recall", query="work", **only)["facts"]] == [id]

@@ -37,11 +37,14 @@ class Agent:
 
     def act(self, part):
         moment = datetime.datetime.fromtimestamp(self.call().clock() / 10**6, datetime.timezone.utc)
-        row = {
-            "type": "assistant",
-            "timestamp": moment.isoformat(),
-            "message": {"id": moment.isoformat(), "content": [part]},
-        }
+        row = {"type": "assistant", "message": {"id": moment.isoformat(), "content": [part]}}
+        if self.host == "codex":
+            call = {"type": "custom_tool_call", "name": part.get("name"), "arguments": json.dumps(part.get("input"))}
+            row = {
+                "type": "response_item",
+                "payload": call if "name" in part else {"role": "assistant", "content": [part]},
+            }
+        row["timestamp"] = moment.isoformat()
         with self.transcript.open("a") as file:
             print(json.dumps(row), file=file)
 

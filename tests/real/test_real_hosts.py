@@ -242,7 +242,7 @@ def approve_codex_hooks(codex):
             print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
             answer = next(message for message in map(json.loads, server.stdout) if message.get("id") == id)
     hooks = answer["result"]["data"][0]["hooks"]
-    assert len(hooks) == 3
+    assert len(hooks) == 4
     with (codex.world.home / ".codex/config.toml").open("a") as file:
         file.writelines(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n' for hook in hooks)
 

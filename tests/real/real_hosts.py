@@ -71,7 +71,7 @@ def openai_events(parts, number):
                 "name": name,
                 "arguments": json.dumps(part["input"]),
             }
-            item.update(vardemem.present(namespace=namespace))
+            item.update(vardemem.non_empty(namespace=namespace))
         yield {"type": "response.output_item.done", "item": item}
     yield {"type": "response.completed", "response": {"id": f"resp_{number}"}}
 
@@ -129,7 +129,9 @@ class ModelHandler(BaseHTTPRequestHandler):
 
 class Host:
     def __init__(self, name, world, model):
-        need(shutil.which("node") and (BIN / name).exists(), f"Node, and {name} from npm, which tests/run installs")
+        need(
+            shutil.which("node") and (BIN / name).exists(), f"Node, and {name} from npm, which tests/run --all installs"
+        )
         self.name, self.world, self.model = name, world, model
         (world.home / "tmp").mkdir(exist_ok=True)
         path = f"{Path(shutil.which('node')).parent}:/usr/bin:/bin"
