@@ -1,8 +1,6 @@
 """The hooks, run as a host runs them: through the commands that install writes."""
 
-import datetime
 import fcntl
-import json
 import os
 import shutil
 import subprocess
@@ -11,64 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from stand_in import Session
 from support import ROOT, block, days_ago
 
 import vardemem
-
-
-class Session:
-    """Stands in for Claude Code: keeps a transcript, and runs the installed hooks."""
-
-    def __init__(self, world, id="one", attended=True):
-        self.world, self.id, self.transcript = world, id, world.home / f"{id}.jsonl"
-        if not (world.folder / ".claude").exists():
-            world.cli("install")
-        self.env = {"CLAUDE_CODE_SESSION_ATTENDED": str(int(attended)), "CLAUDE_PROJECT_DIR": str(world.folder)}
-        self.env.update(CLAUDE_CODE_SESSION_ID=id, CLAUDE_ENV_FILE=str(world.home / f"{id}.env"))
-        self.pid = "$PPID"
-
-    def fire(self, event, **payload):
-        hooks = json.loads((self.world.folder / ".claude/settings.local.json").read_text())["hooks"][event][-1]["hooks"]
-        text = json.dumps({"session_id": self.id, "transcript_path": str(self.transcript), "cwd": "/", **payload})
-        with ThreadPoolExecutor(8) as pool:
-            results = list(
-                pool.map(
-                    lambda hook: self.world.shell(hook["command"].replace("$PPID", self.pid), text, self.env), hooks
-                )
-            )
-        assert {done.returncode for done in results} == {0}
-        return [json.loads(done.stdout)["hookSpecificOutput"]["additionalContext"] for done in results if done.stdout]
-
-    def start(self, source="startup"):
-        self.page = "\n".join(self.fire("SessionStart", source=source))
-        return self
-
-    def stop(self, **payload):
-        return "".join(self.fire("Stop", **payload))
-
-    def row(self, kind, *content, **extra):
-        now = datetime.datetime.now(datetime.timezone.utc).isoformat()
-        with self.transcript.open("a") as file:
-            print(
-                json.dumps({"type": kind, "timestamp": now, "message": {"id": f"m{now}", "content": content}, **extra}),
-                file=file,
-            )
-
-    def say(self, text):
-        self.row("assistant", {"type": "text", "text": text})
-
-    def use(self, name, failed=False, **given):
-        id = f"t{self.transcript.exists() and self.transcript.stat().st_size}"
-        self.row("assistant", {"type": "tool_use", "id": id, "name": name, "input": given})
-        self.row("user", {"type": "tool_result", "tool_use_id": id, "is_error": failed, "content": "ok"})
-
-    def edit(self, name="a.py"):
-        self.use("Edit", file_path=str(self.world.folder / name))
-
-    def shell(self, command):
-        self.use("Bash", command=command)
-        done = self.world.shell(f'. "$CLAUDE_ENV_FILE"; {command}', env=self.env)
-        assert done.returncode == 0, done.stderr
 
 
 def test_the_worst_split_still_delivers_every_line_within_the_hosts_cap(world):
