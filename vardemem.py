@@ -382,7 +382,8 @@ def near_miss(key: str, known: Collection[str]) -> str:
 
 SECOND = 10**6  # an instant is a count of microseconds since 1970
 DAY = 86400 * SECOND
-FIRST_DAY, LAST_DAY = "0001-01-01", "9999-12-31"
+FIRST_DAY = "0001-01-01"
+LAST_DAY = "9999-12-31"
 MONTHS = "january february march april may june july august september october november december".split()
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:[a-z]*[yhletr])?\\.?"
 DATE_SPELLINGS = {  # a pattern, and which of its groups hold the year, the month and the day
@@ -404,10 +405,6 @@ def day_name(number: int) -> str:
     import datetime
 
     return datetime.date.fromordinal(number).isoformat()
-
-
-def days_before(day: str, count: int) -> str:
-    return day_name(max(day_number(day) - count, 1))
 
 
 def is_day(text: str) -> bool:
@@ -860,7 +857,8 @@ def secret_spans(text: str) -> list[tuple[int, int, str]]:
 def mask(text: str, found: list[str] | None = None) -> str:
     """Text that is fit to store: well formed, with its secrets masked. What they were is added to `found`."""
     text = well_formed(text)
-    kept, position = [], 0
+    kept = []
+    position = 0
     for start, end, what in secret_spans(text):
         kept += [text[position:start], f"[masked {what}]"]
         position = end
@@ -924,7 +922,8 @@ ENTRY_FIELDS = {  # the optional fields, and the kind of each. A link is RELATIO
     "redacted": "flag",
     "data": "object",
 }
-OPENER, CLOSER = "<!-- entry ", "<!-- end "
+OPENER = "<!-- entry "
+CLOSER = "<!-- end "
 CONFLICT_MARKERS = ("<<<<<<< ", "||||||| ", ">>>>>>> ")
 REDACTED = "[redacted]"
 
@@ -990,11 +989,7 @@ def check_entry(entry: Entry) -> None:
         length += size(to_json(entry.fields))
     if length > ENTRY_LIMIT:
         raise Refusal(f"The entry is {length:,} bytes, over the limit of 1 MB. Split it, or record a path to the text.")
-    check_fields(entry.fields)
-
-
-def check_fields(fields: Mapping[str, object]) -> None:
-    if name := wrong_field(fields):
+    if name := wrong_field(entry.fields):
         raise Refusal(f"{name} must be {KINDS[ENTRY_FIELDS[name]].wanted}.")
 
 
@@ -1457,12 +1452,9 @@ class Project:
                 remove_file(self.pointer)
             return ""
         has_first_commit = root == "none" and self.root_commit() != root
-        if has_first_commit or not self.is_claimed(key):
+        if key != self.key or has_first_commit or not os.path.exists(f"{self.records}/{key}.pointer"):
             self.claim(name)
         return name
-
-    def is_claimed(self, key: str) -> bool:
-        return key == self.key and os.path.exists(f"{self.records}/{key}.pointer")
 
     def original_remains(self, name: str, key: str) -> bool:
         """Whether our pointer is also still where it was made. If so, this project is a copy, and was not moved."""
@@ -2254,7 +2246,8 @@ def passage_rows(rows: Iterable[tuple[int, str, str, str]]) -> Iterator[tuple[in
 # ======================================================================================================================
 
 
-SUBFOLDER, UNREADABLE = 0, 1  # stamps that no readable file has
+SUBFOLDER = 0  # stamps that no readable file has
+UNREADABLE = 1
 
 
 def stamp_files(folder: str) -> dict[str, int]:
@@ -2805,7 +2798,9 @@ class Index(IndexFile):
             values.append(name_key(actor))
         if standing:
             conditions.append(NOT_SUPERSEDED)
-        return self.entries(f"{' AND '.join(conditions)} {sql_order(scans, newest)} LIMIT {limit}", *values)
+        direction = "DESC" if newest else "ASC"
+        order = f"n {direction}" if scans else f"instant {direction}, n {direction}"
+        return self.entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT {limit}", *values)
 
     def latest(self, *types: str, mark: tuple[str, str] | None = None, standing: bool = False) -> Entry | None:
         return next(iter(self.find(*types, mark=mark, standing=standing, newest=True, limit=1)), None)
@@ -2864,9 +2859,9 @@ class Index(IndexFile):
             condition += " AND NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'read' AND value = entries.id || ' ' || ?1)"
         return self.entries(f"{of_type('message')} AND {condition} ORDER BY instant", name_key(actor), name_key(agent))
 
-    def last_write(self, actor: str, since_day: str) -> int:
+    def last_write(self, actor: str, since_day: int) -> int:
         """When an actor last wrote, or 0 if that was before the day."""
-        start, _ = rows_of_days(day_number(since_day), 0)
+        start, _ = rows_of_days(since_day, 0)
         query = "SELECT instant FROM entries WHERE actor = ? AND n >= ? ORDER BY n DESC LIMIT 1"
         return self.value(query, name_key(actor), start) or 0
 
@@ -2931,11 +2926,6 @@ class Index(IndexFile):
         return paths
 
 
-def sql_order(by_row: bool, newest: bool) -> str:
-    direction = "DESC" if newest else "ASC"
-    return f"ORDER BY n {direction}" if by_row else f"ORDER BY instant {direction}, n {direction}"
-
-
 # ======================================================================================================================
 # Memories: a store with its index and its lock, and the one way in which its journal and spine grow
 # ======================================================================================================================
@@ -2988,6 +2978,10 @@ class Memory:
                     raise
                 self.give_up_index(error)
         return self._index
+
+    def hurry(self, patience: float, deadline: float) -> None:
+        self.patience = patience
+        self.deadline = deadline
 
     def give_up_index(self, error: Exception) -> None:
         unusable = any(word in str(error) for word in UNUSABLE) or not is_writable(self.store.local.folder)
@@ -3365,7 +3359,8 @@ def write(call: Call, entries: Sequence[Entry]) -> None:
 # ======================================================================================================================
 
 
-READS, WRITES = "reads", "writes"  # offered on every surface
+READS = "reads"  # offered on every surface
+WRITES = "writes"
 LOCAL = "local"  # changes settings, runs a program or takes a path: the command line only
 PERSON = "person"  # a terminal, or the reviewer's link
 
@@ -3536,6 +3531,10 @@ if TYPE_CHECKING:
         source: str
         more_sources: list[DueLine]
 
+    class Rolled(TypedDict):
+        rolled: list[str]
+        due: int
+
 
 def line_version(first: str, last: str, digests: Iterable[int]) -> str:
     return checksum(f"{first} {last} {sum(digests)}")
@@ -3695,7 +3694,7 @@ def parse_roll_lines(text: str, version: str) -> list[Summary]:
     return summaries
 
 
-def show_rolled(call: Call, data: Data) -> str:
+def show_rolled(call: Call, data: Rolled) -> str:
     rest = f"{plural(data['due'], 'line')} still due: {call.command} due" if data["due"] else "No line is due."
     return f"Recorded {', '.join(data['rolled'])}. {rest}"
 
@@ -3708,7 +3707,7 @@ def show_rolled(call: Call, data: Data) -> str:
     Param("text?", f"the summary, at most {LINE_LIMIT} bytes", "text"),
     Param("--version", "the version that `due` gave; an outdated one is refused"),
 )
-def roll(call: Call, range: str, text: str | None = None, version: str = "") -> Data:
+def roll(call: Call, range: str, text: str | None = None, version: str = "") -> Rolled:
     """Record the summary of a spine line, or of several."""
     given = parse_roll_lines(range, version) if text is None else [Summary(version, range, text, "")]
     found: list[str] = []
@@ -3744,7 +3743,8 @@ def forget(call: Call, range: str) -> dict[str, str]:
 
 
 RULES_HEADING = "## Rules: requirements, to follow as written"
-DELIVERED, ANNOUNCED = "delivered.json", "announced.json"
+DELIVERED = "delivered.json"
+ANNOUNCED = "announced.json"
 
 if TYPE_CHECKING:
 
@@ -4142,7 +4142,7 @@ def show_stats(call: Call, stats: RuleStats) -> str:
     return "\n".join(lines)
 
 
-def fill_buckets(proposals: list[Candidate], decisions: Mapping[object, Entry]) -> Iterator[Bucket]:
+def fill_buckets(proposals: list[Candidate], decisions: dict[str, Entry]) -> Iterator[Bucket]:
     for name, least, above in CONFIDENCE_BUCKETS:
         ids = [one["id"] for one in proposals if one["confidence"] is not None and least <= one["confidence"] < above]
         verdicts = [decisions[id].data["verdict"] for id in ids if id in decisions]
@@ -4150,35 +4150,30 @@ def fill_buckets(proposals: list[Candidate], decisions: Mapping[object, Entry]) 
         yield {"confidence": name, "proposals": len(verdicts), "share": share, "waiting": len(ids) - len(verdicts)}
 
 
-def is_recent_rejection(review: Entry, now: int) -> bool:
-    return review.data["verdict"] == "rejected" and review.instant > now - 7 * DAY
+def confident_rejections(
+    call: Call, proposals: list[Candidate], decisions: dict[str, Entry]
+) -> Iterator[dict[str, str]]:
+    for candidate in proposals:
+        review = decisions.get(candidate["id"])
+        if not review or review.data["verdict"] != "rejected" or (candidate["confidence"] or 0) < 0.9:
+            continue
+        if review.instant > call.clock() - 7 * DAY and (call.ask or may_see(call, candidate["scope"])):
+            yield {"id": candidate["id"], "body": candidate["body"], "reason": review.fields.get("reason", "")}
 
 
 @operation("rule stats", READS, show_stats)
 def rule_stats(call: Call) -> RuleStats:
     """How often proposals were approved, by stated confidence."""
-
-    def is_shown(scope: object) -> bool:
-        return call.ask is not None or may_see(call, scope)
-
     reviews = call.memory.index.find("review", newest=True)
-    verdicts = [review for review in reviews if review.data.get("verdict") in ("approved", "rejected")]
-    decisions: dict[object, Entry] = {str(review.data.get("rule")): review for review in verdicts}
+    decisions = {
+        str(one.data.get("rule")): one for one in reviews if one.data.get("verdict") in ("approved", "rejected")
+    }
     proposals = load_candidates(call.memory, decided_too=True)
     return {
         "buckets": list(fill_buckets(proposals, decisions)),
-        "confident_rejected": [
-            {"id": one["id"], "body": one["body"], "reason": decisions[one["id"]].fields.get("reason", "")}
-            for one in confident_rejections(proposals, decisions, call.clock())
-            if is_shown(one["scope"])
-        ],
-        "decisions": [review.record() for review in reviews[:20] if is_shown(review.data.get("scope"))],
+        "confident_rejected": list(confident_rejections(call, proposals, decisions)),
+        "decisions": [one.record() for one in reviews[:20] if call.ask or may_see(call, one.data.get("scope"))],
     }
-
-
-def confident_rejections(proposals: list[Candidate], decisions: Mapping[object, Entry], now: int) -> list[Candidate]:
-    decided = [one for one in proposals if (one["confidence"] or 0) >= 0.9 and one["id"] in decisions]
-    return [one for one in decided if is_recent_rejection(decisions[one["id"]], now)]
 
 
 # ======================================================================================================================
@@ -4571,15 +4566,11 @@ def public_tasks(index: Index, tasks: list[Task]) -> list[Task]:
         shown = [labels.get(key, key) for key in as_list(fields[name])]
         fields[name] = shown if isinstance(fields[name], list) else shown[0]
     for task in tasks:
-        make_public(task, still_open)
+        del task["key"], task["kind"]
+        waits = unique(label for label in dependencies(task) if label in still_open)
+        if waits and is_open(task):
+            task["waits_on"] = waits
     return tasks
-
-
-def make_public(task: Task, open_labels: set[str]) -> None:
-    del task["key"], task["kind"]
-    waits = [label for label in dependencies(task) if label in open_labels]
-    if waits and is_open(task):
-        task["waits_on"] = unique(waits)
 
 
 def renumbering_entries(index: Index) -> list[Entry]:
@@ -5156,16 +5147,12 @@ def parse_route(given: object, path: str) -> Route:
     has_lists = all(has_kind("items", values[key]) for key in ("command", "jobs", "env"))
     if not (has_lists and has_kind("line", values["name"]) and values["command"]):
         raise Refusal(f"{path}: each route needs a name, and its command, jobs and env as lists of strings.")
-    check_route_limits(values, path)
-    values["jobs"] = [choose(job, JOBS, f"job in {path}") for job in values["jobs"]]
-    return Route(**values)
-
-
-def check_route_limits(values: Data, path: str) -> None:
     for key in ROUTE_LIMITS:
         least = 2000 if key == "input_bytes" else 1
         if not (has_kind("number", values[key]) and least <= values[key] < 10**8):
             raise Refusal(f"{path}: {key} of {values['name']} must be a number, {least} or more.")
+    values["jobs"] = [choose(job, JOBS, f"job in {path}") for job in values["jobs"]]
+    return Route(**values)
 
 
 def routes_path(call: Call) -> str:
@@ -5487,6 +5474,21 @@ def answer_job(question: str, facts: dict[str, str]) -> Job:
 # ======================================================================================================================
 
 
+if TYPE_CHECKING:
+
+    class Summarized(TypedDict):
+        route: str
+        written: list[str]
+        rejected: list[dict[str, str]]
+        due: int
+        ok: bool
+
+    class Consolidated(TypedDict):
+        candidates: list[Candidate]
+        rejected: list[str]
+        ok: bool
+
+
 def accept_summary(call: Call, route: Route, job: Job, text: str) -> None:
     with call.memory.locked():
         if job.version not in [line["version"] for line in due_lines(call.memory)]:
@@ -5495,14 +5497,14 @@ def accept_summary(call: Call, route: Route, job: Job, text: str) -> None:
         write_summaries(call, [summary])
 
 
-def show_summarized(call: Call, data: Data) -> str:
+def show_summarized(call: Call, data: Summarized) -> str:
     rejected = [f"Rejected {row['range']}: {row['reason']}" for row in data["rejected"]]
     total = f"Wrote {plural(len(data['written']), 'line')} with {data['route']}; {data['due']:,} still due."
     return "\n".join([*rejected, total])
 
 
 @operation("summarize", LOCAL, show_summarized, ROUTE, Param("--limit", "the most lines to write", "int"))
-def summarize(call: Call, route: str = "", limit: int = UNLIMITED) -> Data:
+def summarize(call: Call, route: str = "", limit: int = UNLIMITED) -> Summarized:
     """Have a helper model write the spine lines that are due. Each is saved at once, so you can stop and resume."""
     import threading
     from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -5598,14 +5600,14 @@ def new_merges(call: Call) -> list[list[Rule]]:
     return [group for group in near_duplicates(approved) if {rule["id"] for rule in group} not in asked]
 
 
-def show_consolidated(call: Call, data: Data) -> str:
+def show_consolidated(call: Call, data: Consolidated) -> str:
     lines = [*map(describe_candidate, data["candidates"]), *(f"Rejected: {reason}" for reason in data["rejected"])]
     next_step = f" To decide: {call.command} rule review" if data["candidates"] else ""
     return "\n".join([*lines, f"Filed {plural(len(data['candidates']), 'candidate')}.{next_step}"])
 
 
 @operation("consolidate", LOCAL, show_consolidated, ROUTE)
-def consolidate(call: Call, route: str = "") -> Data:
+def consolidate(call: Call, route: str = "") -> Consolidated:
     """Propose a merged rule for near-duplicates and, with a helper, new rules from recent episodes."""
     helper = find_route(call, "consolidate", route) if route else optional_route(call, "consolidate")
     candidates = []
@@ -5806,7 +5808,7 @@ def parse_field(kind: Kind, value: object) -> Any:
         return [item if isinstance(item, dict) else parse_text(item) for item in as_list(value)]
     if kind in ("list", "items") and not isinstance(value, str):
         return list(filter(None, map(parse_item, as_list(value))))
-    return coerce(kind, value.strip() if isinstance(value, str) else parse_text(value) if kind == "text" else value)
+    return coerce(kind, value.strip() if isinstance(value, str) else value)
 
 
 def parse_item(item: object) -> str:
@@ -6066,16 +6068,17 @@ def is_waiting(task: Task, by_key: dict[str, Task]) -> bool:
     return task["status"] == "blocked" and not task.get("blocked_by")
 
 
-def ready_tasks(memory: Memory) -> list[Task]:
+def ready_tasks(memory: Memory, among: list[Task]) -> list[Task]:
     """Those that are to do, have no open subtask, and wait on nothing, nor does a task above them. By priority."""
     by_key = {task["key"]: task for task in filter_tasks(memory.index, "open")[0]}
     has_subtasks = set(map(held_parent, by_key.values()))
     ready = []
-    for key, task in by_key.items():
-        could_start = task["status"] in ("ready", "todo", "blocked") and key not in has_subtasks
-        if could_start and by_key.keys().isdisjoint(dependencies(task)):
-            if not any(is_waiting(by_key[one], by_key) for one in [key, *ancestors(task, by_key)]):
-                ready.append(task)
+    for task in filter(is_open, among):
+        if task["status"] not in ("ready", "todo", "blocked") or task["key"] in has_subtasks:
+            continue
+        line = [task["key"], *ancestors(task, by_key)]
+        if by_key.keys().isdisjoint(dependencies(task)) and not any(is_waiting(by_key[key], by_key) for key in line):
+            ready.append(task)
     return sorted(ready, key=lambda task: (PRIORITIES.index(task["priority"]), STATUSES.index(task["status"])))
 
 
@@ -6214,7 +6217,10 @@ status_command(
     "task done",
     "done",
     "Close a task. It needs evidence that mentions each validation step, and no open dependency or subtask.",
-    *(EVIDENCE, REASONING, VALIDATION, SUMMARY),
+    EVIDENCE,
+    REASONING,
+    VALIDATION,
+    SUMMARY,
 )
 
 
@@ -6238,12 +6244,6 @@ def show_tasks(call: Call, listing: TaskList) -> str:
     return "\n".join(task_line(task, 260) for task in listing["tasks"]) or "No tasks."
 
 
-def listed_state(status: str, only: dict[str, bool]) -> str:
-    if only.get("deleted"):
-        return "deleted"
-    return "kept" if status or only.get("all") else "open"
-
-
 @operation(
     "task list",
     READS,
@@ -6258,26 +6258,23 @@ def listed_state(status: str, only: dict[str, bool]) -> str:
 )
 def list_tasks(call: Call, status: str = "", cycle: str = "", limit: int | None = None, **only: bool) -> TaskList:
     """The open tasks, those that matter most first."""
-    status = coerce(STATUSES, status) if status else ""
     if only.get("done"):
-        call.note_unused(["status"] if status not in ("", "done") else [], "--done lists only done tasks.")
+        call.note_unused(non_empty(status=status), "--done lists only done tasks.")
         status = "done"
-    if limit is None:
-        limit = UNLIMITED if call.as_json else 100
+    state = "kept" if status or only.get("all") else "open"
+    if only.get("deleted"):
+        state = "deleted"
+    usual_limit = UNLIMITED if call.as_json else 100
+    limit = usual_limit if limit is None else at_least(limit, 1, "limit")
     board = Board(call)
-    chosen = (listed_state(status, only), status, board.find(cycle, "cycle")["key"] if cycle else "")
+    chosen = (state, coerce(STATUSES, status) if status else "", board.find(cycle, "cycle")["key"] if cycle else "")
     if only.get("ready"):
-        tasks = ready_among(call.memory, *chosen)
+        tasks = ready_tasks(call.memory, among=filter_tasks(board.index, *chosen)[0])
         total = len(tasks)
     else:
-        tasks, total = filter_tasks(board.index, *chosen, limit=max(limit, 1))
-    listing: TaskList = {"tasks": public_tasks(board.index, tasks[: at_least(limit, 1, "limit")])}
+        tasks, total = filter_tasks(board.index, *chosen, limit=limit)
+    listing: TaskList = {"tasks": public_tasks(board.index, tasks[:limit])}
     return {**listing, "more": total - limit} if total > limit else listing
-
-
-def ready_among(memory: Memory, state: str, status: str, cycle: str) -> list[Task]:
-    ready = [] if state == "deleted" else ready_tasks(memory)
-    return [task for task in ready if status in ("", task["status"]) and cycle in ("", task.get("cycle_id"))]
 
 
 def show_task(call: Call, task: TaskStory) -> str:
@@ -6926,6 +6923,14 @@ def unfinished_redactions(memory: Memory) -> list[str]:
 # ======================================================================================================================
 
 
+if TYPE_CHECKING:
+
+    class Restored(TypedDict):
+        restored: list[dict[str, str]]
+        path: str
+        dry_run: bool
+
+
 def redact_copies(memory: Memory) -> None:
     """Another clone may have redacted what we wrote."""
     if not memory.store.shared:
@@ -6954,7 +6959,7 @@ def never_committed(store: Store, names: list[str]) -> list[str]:
     return [name for name in names if os.path.basename(name) not in committed]
 
 
-def show_restored(call: Call, data: Data) -> str:
+def show_restored(call: Call, data: Restored) -> str:
     if not data["restored"]:
         return "Nothing is missing."
     verb = "Would restore" if data["dry_run"] else "Restored"
@@ -6963,7 +6968,7 @@ def show_restored(call: Call, data: Data) -> str:
 
 
 @operation("restore", LOCAL, show_restored, DRY_RUN)
-def restore(call: Call, dry_run: bool = False) -> Data:
+def restore(call: Call, dry_run: bool = False) -> Restored:
     """Bring back the entries that this machine wrote to a shared store, and that the work tree no longer has."""
     store, names = missing_files(call.memory)
     restored = []
@@ -7119,17 +7124,13 @@ def auto_memory_matter(path: str, name: str, matter: dict[str, str], body: str) 
     base = os.path.basename(name).lower()
     if matter.get("name") and matter.get("description") and not find_day(base):
         return matter
-    if base == "memory.md" and is_index(body):
+    if base == "memory.md" and all(line[:1] in "#" or "](" in line for line in body.split("\n")):
         raise Refusal("it is only an index of the other files")
     folder = os.path.dirname(path)
     is_beside_index = folder.endswith("/memory") and os.path.exists(folder + "/MEMORY.md")
     if (base == "memory.md" or is_beside_index) and not find_day(name):
         return {"name": base[:-3], "description": ""}
     return {}
-
-
-def is_index(body: str) -> bool:
-    return all(line[:1] in "#" or "](" in line for line in body.split("\n"))
 
 
 def line_records(content: str, pattern: str, **labels: object) -> Iterator[Data]:
@@ -8388,12 +8389,9 @@ def finalize(call: Call, reply: str = "", file: str = "", again: bool = False, d
         if dry_run or not reply.strip() or size(reply) > INPUT_LIMIT:
             raise
         raise Refusal(f"{error}\n{save_refused(call, reply)}") from None
-    suggest_closing(call, "\n".join(finished_notes(result)))
+    if result["applied"]:
+        suggest_closing(call, "\n".join(change["text"] for change in result["changes"] if change["type"] == "note"))
     return result
-
-
-def finished_notes(result: Finalized) -> list[str]:
-    return [change["text"] for change in result["changes"] if result["applied"] and change["type"] == "note"]
 
 
 # ======================================================================================================================
@@ -8402,7 +8400,8 @@ def finished_notes(result: Finalized) -> list[str]:
 
 
 NEWEST_KEPT = 10  # spine lines that not even mandatory rules push out
-REFUSALS, SEEN = "refusals.json", "seen.json"
+REFUSALS = "refusals.json"
+SEEN = "seen.json"
 
 
 class Section:
@@ -8413,7 +8412,7 @@ class Section:
         self.total = total
         self.share = share  # the lines that it is sure of, on a page of the usual length
         self.more = more
-        self.count = -1  # of the texts that are shown; -1 until it has been given room
+        self.count = 0  # of the texts that are shown
         self.shown: list[str] = []
 
     def first(self, count: int) -> list[str]:
@@ -8426,14 +8425,13 @@ class Section:
         """Take up to `most` lines in all. What it has, or the count of what is missing, stays in any case."""
         budget.lines += len(self.shown)
         budget.room += sum(size(text) + 1 for text in self.shown)
-        least = max(self.count, 0)
-        for count in range(min(len(self.texts), most), least, -1):
+        for count in range(min(len(self.texts), most), self.count, -1):
             lines = self.first(count)
             if len(lines) <= most and budget.spend("\n".join(lines)):
                 self.count = count
                 self.shown = lines
                 return
-        self.shown = self.first(least)
+        self.shown = self.first(self.count)
         for line in self.shown:
             budget.spend(line, force=True)
 
@@ -8535,7 +8533,7 @@ def last_visit(call: Call) -> int:
     seen = call.store.hook_state.load(SEEN).get(name_key(call.actor))
     if type(seen) is int:
         return max(seen, 0)
-    return call.memory.index.last_write(call.actor, days_before(call.today, 30)) or call.clock() - 7 * DAY
+    return call.memory.index.last_write(call.actor, day_number(call.today) - 30) or call.clock() - 7 * DAY
 
 
 def describe_activity(activity: Activity) -> str:
@@ -8934,6 +8932,15 @@ HOSTS = {
 }
 HOST_FOLDERS = (".vardemem/", *(f".{host}/" for host in HOSTS))
 
+if TYPE_CHECKING:
+
+    class HookOutput(TypedDict, total=False):
+        hookSpecificOutput: dict[str, str]
+        additionalContext: str
+        systemMessage: str  # for the user
+        decision: str
+        reason: str
+
 
 def host_folder(call: Call, host: str) -> str:
     """Where a host keeps the user's settings, and its own files."""
@@ -8942,7 +8949,7 @@ def host_folder(call: Call, host: str) -> str:
     return os.path.join(moved, below).rstrip("/") if os.path.isabs(moved) else os.path.join(call.home, "." + host)
 
 
-def context_output(host: str, event: str, text: str) -> Data:
+def context_output(host: str, event: str, text: str) -> HookOutput:
     """What a hook prints so that the model gets a text."""
     if host == "copilot":
         return {"additionalContext": text}
@@ -9102,7 +9109,7 @@ class Session:
         if not store.shared or not os.path.isdir(store.private + "/journal"):
             return False
         private = Memory(lambda: named_store(store.private, self.call.data_home))
-        private.patience, private.deadline = self.call.memory.patience, self.call.memory.deadline
+        private.hurry(self.call.memory.patience, self.call.memory.deadline)
         return private.run(lambda: has_any_mark(private, marks))
 
     def last_recorded(self, recording: ToolCall | None) -> int:
@@ -9186,7 +9193,8 @@ class Session:
 
     def record_work(self, instant: int) -> None:
         """Write the automatic entry, if one is needed. Its id is fixed, so a second attempt adds nothing."""
-        call, state = self.call, self.state
+        call = self.call
+        state = self.state
         work = self.unrecorded()
         if state["windows"]:
             work = " and ".join(filter(None, [work, "ran commands whose edits git was too slow to list"]))
@@ -9242,7 +9250,7 @@ def close_dead_session(call: Call, dead: Session) -> None:
     theirs.names.update(non_empty(actor=dead.state["actor"]))
     if call.store.shared and dead.state["store"] == call.store.private:
         theirs.named = call.store.private
-    theirs.memory.patience, theirs.memory.deadline = call.memory.patience, call.memory.deadline
+    theirs.memory.hurry(call.memory.patience, call.memory.deadline)
 
     def finish() -> None:
         session = Session(theirs, dead.id)
@@ -9400,7 +9408,7 @@ def user_news(call: Call, warnings: list[str]) -> Snapshot:
     return {"news": "\n".join("vardemem: " + line for line in lines), "announced": list(rules)}
 
 
-def failure_output(host: str, event: str, report: str) -> Data:
+def failure_output(host: str, event: str, report: str) -> HookOutput:
     """What tells both the agent and the user."""
     return {**context_output(host, event, report), "systemMessage": report}
 
@@ -9418,12 +9426,12 @@ class Hook:
         self.part = int(part)
         self.part_count = int(count or parts_needed(PAGE_LINES))
 
-    def run(self) -> Data:
+    def run(self) -> HookOutput:
         """A page that fails says so to the agent and the user. Any other failure leaves its work to a later hook."""
-        call, event = self.call, EVENTS[self.event]
+        call = self.call
+        event = EVENTS[self.event]
         call.follows_session = self.event != "start"
-        call.memory.patience = HOOK_PATIENCE
-        call.memory.deadline = time.monotonic() + event.indexing_seconds
+        call.memory.hurry(HOOK_PATIENCE, time.monotonic() + event.indexing_seconds)
         try:
             if not (call.named or call.store.project):
                 return {}
@@ -9441,7 +9449,8 @@ class Hook:
         return well_formed(value) if isinstance(value, str) else ""
 
     def session(self) -> Session:
-        call, pid = self.call, self.options.get("pid", "")
+        call = self.call
+        pid = self.options.get("pid", "")
         return Session(
             call,
             call.session,
@@ -9471,7 +9480,8 @@ class Hook:
 
     def tidy_up(self) -> None:
         """Finish what earlier sessions left. None of it is worth a missing page."""
-        call, folder = self.call, self.call.store.hook_state
+        call = self.call
+        folder = self.call.store.hook_state
         try:
             call.memory.run(call.memory.bring_in_pending)
             close_dead_sessions(call)
@@ -9524,7 +9534,7 @@ class Hook:
             folder.save(f"pages/{name}.json", {**snapshot, "takers": [*snapshot["takers"], me]})
         return None if any(taker.endswith(f" {self.part}") for taker in snapshot["takers"]) else snapshot
 
-    def deliver(self, make: Callable[[], Snapshot]) -> Data:
+    def deliver(self, make: Callable[[], Snapshot]) -> HookOutput:
         try:
             snapshot = self.claim_part(make)
         except OSError:  # a store that cannot be written can still be read
@@ -9538,7 +9548,7 @@ class Hook:
                 self.call.store.hook_state.save(ANNOUNCED, dict.fromkeys(snapshot["announced"], True))
         return output
 
-    def start(self) -> Data:
+    def start(self) -> HookOutput:
         if self.part == 1:
             try:
                 self.offer_command()
@@ -9546,11 +9556,12 @@ class Hook:
                 pass
         return self.deliver(self.begin_session)
 
-    def subagent(self) -> Data:
+    def subagent(self) -> HookOutput:
         return self.deliver(lambda: self.call.memory.run(self.render))
 
     def reminder(self, session: Session) -> str:
-        call, settings = self.call, self.call.store.settings
+        call = self.call
+        settings = self.call.store.settings
         work = session.unrecorded()
         is_too_soon = call.clock() - session.state["reminded"] < settings["remind_minutes"] * 60 * SECOND
         if not work or is_too_soon or settings["remind"] == "never":
@@ -9587,13 +9598,13 @@ class Hook:
         session.save()
         return text
 
-    def stop(self) -> Data:
+    def stop(self) -> HookOutput:
         call = self.call
         with self.lock(checksum(call.session), HOOK_PATIENCE):
             call.memory.run(call.memory.bring_in_pending)
             writes_before = call.memory.write_count
             text = call.memory.run(self.end_turn)
-        output: Data = {}
+        output: HookOutput = {}
         if text:
             output = (
                 context_output("claude", "stop", text)
@@ -9614,7 +9625,7 @@ class Hook:
         else:
             session.close(self.call.clock())
 
-    def end(self) -> Data:
+    def end(self) -> HookOutput:
         with self.lock(checksum(self.call.session), HOOK_PATIENCE):
             self.call.memory.run(self.call.memory.bring_in_pending)
             self.call.memory.run(self.end_session)
@@ -9622,7 +9633,7 @@ class Hook:
 
 
 class Event(Record):
-    handle: Callable[[Hook], Data]
+    handle: Callable[[Hook], HookOutput]
     timeout: int  # seconds that the host is asked to wait
     indexing_seconds: float
     delivers: bool  # it gives a page: in parts if the host caps it, and never failing in silence
@@ -9886,7 +9897,8 @@ class Installation:
         project_file, user_file = HOSTS[self.host].files
         if self.everywhere:
             return [os.path.join(host_folder(self.call, self.host), user_file)]
-        main, here = self.trees[0], self.project.top
+        main = self.trees[0]
+        here = self.project.top
         tops = {"claude": [main, here], "codex": [main], "gemini": [here]}[self.host]
         return unique(f"{top}/.{self.host}/{project_file}" for top in tops)
 
@@ -10106,7 +10118,8 @@ def examine_index(call: Call) -> Iterator[Finding]:
 
 
 def examine_content(call: Call) -> Iterator[Finding]:
-    memory, vardemem = call.memory, call.command
+    memory = call.memory
+    vardemem = call.command
     entries, days = memory.index.size()
     yield fine(f"Journal: {plural(entries, 'entry', 'entries')} on {plural(days, 'day')}.")
     for problem in memory.index.problems("journal", "spine", "rules", "preferences"):
@@ -10963,7 +10976,7 @@ def hook_host(option: str, session: object) -> str:
     return "copilot" if option == "claude" and os.environ.get("COPILOT_CLI") and not is_claudes_session else option
 
 
-def hook_output(event: str, options: dict[str, str]) -> Data:
+def hook_output(event: str, options: dict[str, str]) -> HookOutput:
     payload = read_payload()
     host = hook_host(options.get("host", "claude"), payload.get("session_id"))
     folder = payload.get("cwd")
