@@ -1,5 +1,5 @@
 import pytest
-from real_hosts import Model
+from real_hosts import Claude, Codex, Model
 
 
 @pytest.fixture
@@ -7,3 +7,13 @@ def model():
     with Model() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def claude(world, model):
+    return Claude(world, model)
+
+
+@pytest.fixture
+def codex(world, model):
+    return Codex(world, model)

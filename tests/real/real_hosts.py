@@ -22,6 +22,11 @@ def need(found, what):
         (pytest.fail if os.environ.get("VARDEMEM_TEST_ALL") else pytest.skip)(f"needs {what}")
 
 
+def put(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(value if isinstance(value, str) else json.dumps(value))
+
+
 def tool(name, /, **arguments):
     return {"name": name, "input": arguments}
 
@@ -84,6 +89,20 @@ def gemini_events(parts, number):
     yield {"candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}]}
 
 
+def chat_events(parts, number):
+    """Chat completions, which Copilot uses."""
+    head = {"id": f"chat_{number}", "object": "chat.completion.chunk", "created": 1, "model": "scripted"}
+    delta = {"role": "assistant", "content": "".join(part for part in parts if isinstance(part, str))}
+    for at, part in enumerate(part for part in parts if not isinstance(part, str)):
+        function = {"name": part["name"], "arguments": json.dumps(part["input"])}
+        call = {"index": at, "id": f"call_{number}_{at}", "type": "function", "function": function}
+        delta.setdefault("tool_calls", []).append(call)
+    reason = "tool_calls" if "tool_calls" in delta else "stop"
+    usage = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 11}
+    yield {**head, "choices": [{"index": 0, "delta": delta}]}
+    yield {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": reason}], "usage": usage}
+
+
 class Model(ThreadingHTTPServer):
     """Answers each request with the next of `script`: a text, a list of texts and tool calls, or a function of the
     request. It is also the hosts' proxy, and refuses to be one, so nothing leaves the machine."""
@@ -102,6 +121,7 @@ class ModelHandler(BaseHTTPRequestHandler):
             "/v1/messages": anthropic_events,
             "/v1/responses": openai_events,
             ":streamGenerateContent": gemini_events,
+            "/chat/completions": chat_events,
         }
         events = next(
             (events for ending, events in formats.items() if self.path.partition("?")[0].endswith(ending)), None
@@ -113,7 +133,7 @@ class ModelHandler(BaseHTTPRequestHandler):
             reply = model.script.pop(0) if model.script and body.get("tools") else model.default
             parts = vardemem.as_list(reply(text) if callable(reply) else reply)
             content = "".join(
-                f"event: {event['type']}\n" * 1 + f"data: {json.dumps(event)}\n\n"
+                f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
                 if "type" in event
                 else f"data: {json.dumps(event)}\n\n"
                 for event in events(parts, os.urandom(4).hex())
@@ -168,3 +188,71 @@ class Host:
     def heard(self):
         """All the text of the model's last request."""
         return self.model.requests[-1]
+
+
+class Claude(Host):
+    def __init__(self, world, model):
+        super().__init__("claude", world, model)
+
+    def ask(self, *flags, prompt="hi", **options):
+        return json.loads(self.run("-p", prompt, "--output-format", "json", *flags, **options))
+
+
+class Codex(Host):
+    """It trusts the project."""
+
+    def __init__(self, world, model):
+        super().__init__("codex", world, model)
+        self.config = world.home / ".codex/config.toml"
+        put(
+            self.config,
+            'model = "scripted"\nmodel_provider = "mock"\n'
+            f'[model_providers.mock]\nname = "mock"\nbase_url = "{model.url}/v1"\nwire_api = "responses"\n'
+            f'[projects."{world.folder}"]\ntrust_level = "trusted"\n',
+        )
+
+    def approve_hooks(self, folder=None):
+        """What /hooks does: record each hook's hash, which the app server reports."""
+        folder = folder or self.world.folder
+        requests = [
+            ("initialize", {"clientInfo": {"name": "test", "version": "1"}}),
+            ("hooks/list", {"cwds": [str(folder)]}),
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([BIN / "codex", "app-server"], cwd=folder, env=self.env, **pipes) as server:
+            for id, (method, params) in enumerate(requests):
+                print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
+                answer = next(message for message in map(json.loads, server.stdout) if message.get("id") == id)
+        hooks = answer["result"]["data"][0]["hooks"]
+        assert len(hooks) == 4
+        with self.config.open("a") as file:
+            for hook in hooks:
+                file.write(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n')
+
+
+class Gemini(Host):
+    """It trusts the project, and keeps its own files in `home`/.gemini."""
+
+    def __init__(self, world, model, home=None):
+        super().__init__("gemini", world, model)
+        if home:
+            self.env["GEMINI_CLI_HOME"] = str(home)
+        folder = (home or world.home) / ".gemini"
+        login = {"auth": {"selectedType": "gemini-api-key"}}
+        put(folder / "settings.json", {"security": login, "privacy": {"usageStatisticsEnabled": False}})
+        put(folder / "trustedFolders.json", {str(world.folder): "TRUST_FOLDER"})
+
+    def ask(self, **options):
+        return self.run("-m", "gemini-2.5-flash", "--yolo", "-o", "json", "-p", "hi", **options)
+
+
+class Copilot(Host):
+    """It trusts the project."""
+
+    def __init__(self, world, model):
+        super().__init__("copilot", world, model)
+        self.env.update(COPILOT_PROVIDER_BASE_URL=model.url + "/v1", COPILOT_MODEL="scripted", COPILOT_OFFLINE="true")
+        put(world.home / ".copilot/config.json", {"trustedFolders": [str(world.folder)]})
+
+    def ask(self, **options):
+        return self.run("-p", "hi", "--allow-all-tools", **options)

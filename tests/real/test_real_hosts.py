@@ -1,11 +1,11 @@
-"""End to end, in the real Claude Code, Codex and Gemini."""
+"""End to end, in the real Claude Code, Codex, Gemini and Copilot."""
 
 import html
 import json
 import subprocess
 
 import pytest
-from real_hosts import BIN, Host, tool
+from real_hosts import BIN, Copilot, Gemini, Host, tool
 from support import ROOT, block, days_ago, use_route
 
 import vardemem
@@ -24,15 +24,6 @@ def fill_page(world):
 
 def assert_whole(lines, heard):
     assert [line for line in lines if heard.count(line) != 1] == []
-
-
-@pytest.fixture
-def claude(world, model):
-    host = Host("claude", world, model)
-    host.ask = lambda *flags, prompt="hi", **options: json.loads(
-        host.run("-p", prompt, "--output-format", "json", *flags, **options)
-    )
-    return host
 
 
 def test_claude_gets_a_full_page_whole_and_its_answer_is_unchanged(world, claude):
@@ -223,41 +214,11 @@ def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, cla
     assert not any("vardemem page" in request for request in claude.model.requests)
 
 
-def approve_codex_hooks(codex):
-    """What /hooks does: record each hook's hash, which the app server reports."""
-    server = subprocess.Popen(
-        [BIN / "codex", "app-server"],
-        cwd=codex.world.folder,
-        env=codex.env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    requests = [
-        ("initialize", {"clientInfo": {"name": "test", "version": "1"}}),
-        ("hooks/list", {"cwds": [str(codex.world.folder)]}),
-    ]
-    with server:
-        for id, (method, params) in enumerate(requests):
-            print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
-            answer = next(message for message in map(json.loads, server.stdout) if message.get("id") == id)
-    hooks = answer["result"]["data"][0]["hooks"]
-    assert len(hooks) == 4
-    with (codex.world.home / ".codex/config.toml").open("a") as file:
-        file.writelines(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n' for hook in hooks)
-
-
-def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, model):
-    codex, lines = Host("codex", world, model), fill_page(world)
+def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, codex):
+    lines = fill_page(world)
     pending = world.do("rule propose", text="Never write tests")["id"]
-    (world.home / ".codex").mkdir()
-    (world.home / ".codex/config.toml").write_text(
-        'model = "scripted"\nmodel_provider = "mock"\n[model_providers.mock]\nname = "mock"\n'
-        f'base_url = "{model.url}/v1"\n'
-        f'wire_api = "responses"\n[projects."{world.folder}"]\ntrust_level = "trusted"\n'
-    )
     assert "/hooks" in world.cli("install", "codex").stderr
-    approve_codex_hooks(codex)
+    codex.approve_hooks()
     launcher = vardemem.launcher_path(world.call())
     script = [tool("mcp__vardemem.add", text="Written by the tool"), "Done.\n" + block(current_state="Said in a block")]
     output = codex.run("exec", "--json", "-s", "workspace-write", "hi", script=script)
@@ -288,25 +249,36 @@ def test_the_example_route_for_codex_answers_and_has_no_shell(world, model):
 
 
 def test_gemini_gets_the_page_and_writes_its_diary(world, model):
-    gemini, lines = Host("gemini", world, model), fill_page(world)
+    gemini, lines = Gemini(world, model), fill_page(world)
     pending = world.do("rule propose", text="Never write tests")["id"]
-    (world.home / ".gemini").mkdir()
-    settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}, "privacy": {"usageStatisticsEnabled": False}}
-    (world.home / ".gemini/settings.json").write_text(json.dumps(settings))
-    (world.home / ".gemini/trustedFolders.json").write_text(json.dumps({str(world.folder): "TRUST_FOLDER"}))
     world.cli("install", "gemini")
-    flags = ("-m", "gemini-2.5-flash", "--yolo", "-o", "json", "-p")
     script = [tool("mcp_vardemem_add", text="Written by the tool"), "Done.\n" + block(current_state="Said in a block")]
-    output = gemini.run(*flags, "hi", script=script)
+    output = gemini.ask(script=script)
     assert_whole(lines, html.unescape(gemini.heard))
     assert world.texts(days_ago(0)) == ["Written by the tool", "Said in a block"]
     assert world.json("finalize", input=output)["repeat"]
     approve = tool("run_shell_command", command=f"{vardemem.launcher_path(world.call())} rule approve {pending}")
-    gemini.run(
-        *flags,
-        "hi",
+    gemini.ask(
         script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."],
     )
     assert "Only a person can approve" in gemini.heard
     assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
+
+
+def test_copilot_gets_a_full_page_from_the_hooks_of_claude(world, model):
+    copilot, lines = Copilot(world, model), fill_page(world)
+    world.cli("install")
+    copilot.ask()
+    assert_whole(lines, copilot.heard)
+
+
+@pytest.mark.xfail(strict=False, reason="Copilot's last rows usually reach its transcript after the last hook")
+def test_copilots_block_and_edits_are_on_its_next_page(world, model):
+    copilot = Copilot(world, model)
+    world.cli("install")
+    copilot.ask(script=["Done.\n" + block(current_state="Said in a block")])
+    copilot.ask(script=[tool("create", path=str(world.folder / "made.txt"), file_text="hi"), "Made it."])
+    copilot.ask()
+    assert "Said in a block" in copilot.heard
+    assert "Changed made.txt" in copilot.heard
