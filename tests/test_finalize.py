@@ -326,3 +326,33 @@ def test_a_huge_reply_gets_an_answer(name):
         assert reader.blocks == ([{"context": "x"}] if name.startswith("a block after") else []) or reader.problems
     except vardemem.Refusal as refusal:
         assert "more than" in str(refusal) or "over the limit" in str(refusal)
+
+
+@pytest.mark.parametrize("patch", [{"status": "in-progress"}, {"title": "Back"}, {"deleted_at": None, "tags": ["x"]}])
+def test_a_patch_of_a_deleted_task_is_refused_with_the_rest_of_its_update(world, patch):
+    world.do("task add", title="Ship")
+    world.do("task delete", id="1")
+    journal = world.journal()
+    with pytest.raises(vardemem.Refusal, match="TASK-001 was deleted"):
+        world.do("finalize", reply=block(tasks=[{"id": "TASK-001", **patch}], current_state="Busy"))
+    assert world.journal() == journal
+
+
+@pytest.mark.xfail(strict=True, reason="the link is stored without a word")
+@pytest.mark.parametrize("field", ["parent_id", "depends_on"])
+def test_a_link_to_a_deleted_task_is_refused_or_remarked_on(world, field):
+    world.do("task add", title="Gone")
+    world.do("task delete", id="1")
+    try:
+        answer = world.do("finalize", reply=block(new_tasks=[{"title": "Ship", field: "TASK-001"}]))
+    except vardemem.Refusal as error:
+        answer = error
+    assert "deleted" in str(answer)
+
+
+def test_an_update_may_have_two_thousand_items_and_no_more(world):
+    notes = [f"Step {number}" for number in range(1999)]
+    with pytest.raises(vardemem.Refusal, match="more than 2,000"):
+        world.do("finalize", reply=block(changelog_append=notes, new_tasks=["Ship", "Rest"]))
+    answer = world.do("finalize", reply=block(changelog_append=notes, new_tasks=["Ship"], current_state="Busy"))
+    assert len(answer["changes"]) == 2001

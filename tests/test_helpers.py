@@ -209,3 +209,19 @@ def test_an_answer_must_cite_the_facts_and_the_facts_come_regardless(world, answ
     assert lines[-1].startswith(id)
     assert lines[-2].startswith("Derived by mine") == kept
     assert ("No answer is given" in done.stderr) != kept
+
+
+def test_a_helper_words_the_merge_of_two_rules_which_waits_for_a_person(world):
+    texts = ["Always run the unit tests before a commit", "Run the unit tests before each commit, always"]
+    ids = [world.rule(texts[0], importance="advisory"), world.rule(texts[1], importance="mandatory")]
+    route(world, "print('Deploy to port 9090 on Fridays')")
+    assert "merging" in world.cli("consolidate", status=1).stdout
+    assert world.do("rule list")["pending"] == 0
+    route(world, "print('Rule: Run the unit tests before a commit')")
+    (merged,) = world.json("consolidate")["candidates"]
+    assert (merged["body"], merged["importance"]) == ("Run the unit tests before a commit", "mandatory")
+    assert sorted(merged["replaces"]) == sorted(ids)
+    assert [text for text in texts if text not in runs(world)[-1][1]] == []
+    assert merged["body"] not in world.page()
+    world.do("rule approve", id=merged["id"], person=True)
+    assert [rule["body"] for rule in world.do("rule list")["rules"]] == [merged["body"]]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import signal
 
 import pytest
 from support import block, days_ago
@@ -246,3 +248,28 @@ def test_progress_is_shown_only_on_a_terminal(world):
     )
     assert world.cli("import", path, "--dry-run").stderr == ""
     assert " of " in world.terminal("import", path, "--dry-run")[1]
+
+
+def test_an_import_with_no_room_for_its_temporary_database_says_so_and_adds_nothing(world):
+    world.add("Begun")
+    lines = "".join(json.dumps({"date": days_ago(1), "text": f"{n} " + "and so on " * 9000}) + "\n" for n in range(40))
+
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    assert "TMPDIR" in world.cli("import", "-", input=lines, status=1, preexec_fn=limit_file_size).stderr
+    assert world.texts() == ["Begun"]
+
+
+@pytest.mark.parametrize("name", ["", " ", None, 7, ["Spring"]])
+def test_tasks_and_cycles_that_were_imported_without_a_proper_name_can_be_listed(world, tmp_path, name):
+    source = world.at(tmp_path / "source").make_repository()
+    source.do("finalize", reply=block(new_cycles=["Spring"], new_tasks=[{"title": "Ship", "cycle_id": "Spring"}]))
+    records = list(source.do("export")["records"])
+    for record in records[:2]:
+        record["data"]["set"]["name" if record["type"] == "cycle" else "title"] = name
+    world.load(records)
+    assert "CYCLE-001" in world.cli("cycle", "list").stdout
+    assert "TASK-001" in world.page()
+    assert "TASK-001" in world.do("pack")["tasks"]["tasks"][0]["id"]

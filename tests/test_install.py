@@ -180,3 +180,22 @@ def test_the_file_tools_are_denied_the_data_folder_and_the_routes(world):
     denied = json.loads((world.folder / FILES["claude"]).read_text())["permissions"]["deny"]
     assert f"Edit(/{world.home}/.local/share/vardemem/**)" in denied
     assert f"Edit(/{world.home}/.config/vardemem/**)" in denied
+
+
+@pytest.mark.parametrize("host, content", [*((host, "") for host in FILES), ("claude", "\n"), ("claude", "{}")])
+def test_uninstall_leaves_an_empty_file_where_there_was_one(world, host, content):
+    path = settings_file(world, host, content)
+    world.cli("install", host)
+    assert "hooks" in path.read_text()
+    world.cli("uninstall", host)
+    assert path.read_text() == content
+
+
+def test_uninstall_goes_by_what_was_there_before_the_latest_install(world):
+    path = settings_file(world, "claude", "")
+    world.cli("install")
+    world.cli("uninstall")
+    path.unlink()
+    world.cli("install")
+    world.cli("uninstall")
+    assert not path.exists()

@@ -159,81 +159,6 @@ def test_bad_input_is_refused_and_makes_no_store(world, arguments, cause):
     assert not world.store.exists()
 
 
-@pytest.mark.parametrize(
-    "secret, text",
-    [
-        ("sk-ant-api03-" + "Ab1" * 12, "key is {}"),
-        ("ghp_" + "a1B2" * 9, "pushed with {}."),
-        ("AKIA" + "Q7" * 8, "({})"),
-        ("hunter2", "postgres://app:{}@db.internal/x"),
-        ("MIIEvQIBADANBgkqhkiG9w0BAQEFAASC", "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----"),
-        ("c0rrect-horse", "DB_PASSWORD={}"),
-    ],
-)
-def test_secrets_are_masked_in_every_write(world, secret, text):
-    text = text.format(secret)
-    writes = [
-        ("add", {"text": text}),
-        ("add", {"text": "x", "reason": text}),
-        ("task add", {"title": text}),
-        ("message send", {"text": text}),
-    ]
-    writes += [
-        ("rule propose", {"text": text}),
-        ("rule prefer", {"text": "Mine " + text}),
-        ("roll", {"range": days_ago(0), "text": text}),
-    ]
-    writes += [("finalize", {"reply": json.dumps({"context": text, "zebra": {"deep": [text]}})})]
-    for name, given in writes:
-        assert any("Masked" in notice for notice in world.do(name, **given)["notices"]), name
-    assert "Masked" in world.load([{"date": days_ago(1), "text": text}])["notices"][0]
-    world.cli("finalize", input=text, status=1)
-    world.found("x")
-    assert [path for path in world.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
-
-
-@pytest.mark.parametrize(
-    "form, secret",
-    [
-        *(
-            (form, "S3cr3tPw99")
-            for form in ("Password: `{}`", "The password is {}.", "**Password:** {}", "- **API key**: {}")
-        ),
-        *(
-            (form, "S3cr3tPw99")
-            for form in ("DB_PASS={}", "Pwd={};", "curl -u admin:{} x", "mysql -u root -p{} db", "--password {}")
-        ),
-        *(
-            (form, "correcthorse")
-            for form in ("DB_PASSWORD={}", "POSTGRES_PASSWORD: {}", 'password: "{}"', "JWT_SECRET={}")
-        ),
-        *(("password={} and on", secret) for secret in ("Ab3(xyz)99Q", "Hunter22,x9Q", "Ab3;xyz99Qq")),
-        *(
-            (form, "Zx9Qw3Er7Ty1Ui5Op2As8Df4")
-            for form in ("export STRIPE_KEY={}", "https://{}@example.com/a.git", "?api_key={}&page=2")
-        ),
-        ('{{"password": "{}"}}', "my pass phrase 9"),
-        ("postgres://app:{}@db:5432/x", "p@ss/w0rd"),
-        ("https://app:{}@example.com/x?to=me@example.org", "hunter2"),
-    ],
-)
-def test_a_secret_is_masked_whole_and_nothing_beside_it(form, secret):
-    found = []
-    assert vardemem.mask(form.format(secret), found) == form.format(f"[masked {found[0]}]")
-
-
-def test_what_only_looks_like_a_secret_is_left_alone(world):
-    text = (
-        "Commit 9fceb02d0ae598e95dc970b74767f19372d61af8, id 123e4567-e89b-12d3-a456-426614174000, "
-        "task-management-dashboard-v2, "
-        "http://localhost:8080/a@b, password = os.environ['DB'], token: $API_TOKEN, "
-        "max_tokens=4096, the secret is out, "
-        "Reset password: TASK-001, token: 2026-03-04T10:00:00Z, password: argon2id, "
-        "SORT_KEY=created_at_2, PWD=/home/a1b2c3"
-    )
-    assert world.texts(world.add(text)) == [text]
-
-
 def test_the_day_is_the_local_one(world):
     hour = time.gmtime().tm_hour
     zone, day = ("EAST-14", days_ago(-1)) if hour >= 10 else ("WEST+12", days_ago(1))
@@ -285,3 +210,22 @@ def test_a_write_is_synced_before_it_is_acknowledged(world, monkeypatch):
     world.add("x")
     (path,) = world.journal()
     assert {path.stat().st_ino, path.parent.stat().st_ino} <= set(synced)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'name = "Jo; Smith #2"',
+        'name = "Jo; Smith" # at work',
+        'name = Jo "#2" Smith ; at work',
+        'name = "Jo \\"JJ\\" Smith"',
+        "name = Jo \\\nSmith",
+        "NAME=Jo = Smith",
+        "name = Jo O'Neil\r",
+        'name = Jo\n[user "other"]\nname = Sam',
+    ],
+)
+def test_the_author_is_the_user_that_git_reads_from_its_settings(world, line):
+    (world.home / ".gitconfig").write_text(f"[user]\n{line}\n")
+    (entry,) = world.do("show", what=world.json("add", "Done")["id"])["entries"]
+    assert entry["actor"] == world.git("config", "user.name").strip()

@@ -308,3 +308,63 @@ def test_unread_messages_come_most_urgent_first_and_then_newest_first(world):
     for text, priority in (("Old", 3), ("Urgent", 5), ("New", 3), ("Idle", 1)):
         world.do("message send", text=text, priority=priority, actor="sam")
     assert [message["text"] for message in world.do("message list")["messages"]] == ["Urgent", "New", "Old", "Idle"]
+
+
+@pytest.mark.parametrize("change", [{"text": "Be very brief"}, {"tags": "docs"}, {"scope": "agent:bot"}])
+def test_editing_a_rule_keeps_the_other_keys_that_a_person_wrote(world, change):
+    theirs = "title: Brevity\n# agreed in May\ndescription: |\n  Why: we pay by the word.\n  tags: are not set here\n"
+    world.rule_file("brief", f"---\n{theirs}tags:\n  - db\n---\nBe brief")
+    world.do("rule edit", id=world.do("rule list")["rules"][0]["id"], person=True, **change)
+    (path,) = world.store.glob("rules/*/*.md")
+    assert theirs in path.read_text()
+    assert world.do("rule list")["rules"][0]["tags"] == [change.get("tags", "db")]
+
+
+@pytest.mark.parametrize(
+    "written, tags",
+    [
+        ("#db #deploy", ["db", "deploy"]),
+        ("#db, #deploy", ["db", "deploy"]),
+        ('["#db", "#deploy"]', ["db", "deploy"]),
+        ("[db, deploy] # for now", ["db", "deploy"]),
+        ("\n  - db\n  - '#deploy'", ["db", "deploy"]),
+        pytest.param(
+            "\n  - db # for now\n  - deploy",
+            ["db", "deploy"],
+            marks=pytest.mark.xfail(strict=True, reason="a comment after an item becomes a tag"),
+        ),
+        ("null", []),
+        ("~", []),
+        ("[]", []),
+        ('""', []),
+        ("# none yet", []),
+    ],
+)
+def test_a_rules_tags_are_read_as_people_write_them(world, written, tags):
+    world.rule_file("careful", f"---\ntags: {written}\n---\nBe careful")
+    assert world.do("rule list")["rules"][0]["tags"] == tags
+    assert bodies(world, tags="db") == ["Be careful"]
+
+
+def test_proposing_an_approved_rule_at_a_higher_grade_again_and_again_files_one_candidate(world):
+    world.rule("Be brief", importance="advisory")
+    ids = {world.do("rule propose", text=text, importance="mandatory")["id"] for text in ("Be brief", "be brief.") * 2}
+    assert [candidate["id"] for candidate in world.do("rule list", pending=True)["candidates"]] == list(ids)
+
+
+@pytest.mark.xfail(strict=True, reason="the rule at its old grade stays in force beside it")
+def test_approving_a_rule_at_a_higher_grade_delivers_it_once(world):
+    world.rule("Be brief", importance="advisory")
+    world.rule("Be brief", importance="mandatory")
+    assert world.page().count("Be brief") == 1
+
+
+def test_proposals_that_nobody_has_reviewed_count_as_waiting(world):
+    texts = ("Be brief", "Use tabs", "Test first")
+    ids = [world.do("rule propose", text=text, confidence=0.9)["id"] for text in texts]
+    shown = world.cli("rule", "stats").stdout
+    assert "3 waiting" in shown
+    assert "%" not in shown
+    world.do("rule approve", id=ids[0], person=True)
+    world.do("rule reject", id=ids[1], reason="No", person=True)
+    assert "50% of 2; 1 waiting" in world.cli("rule", "stats").stdout

@@ -230,3 +230,13 @@ def test_only_the_reviewers_token_can_approve(world):
     world.env["CLAUDECODE"] = "1"
     with Http(world.start, person=True) as http:
         assert "review" not in http.facts
+
+
+def test_an_agent_on_mcp_is_told_who_holds_a_task_and_can_take_it_over(world):
+    world.do("task add", title="Ship", status="in-progress", agent="ann")
+    with Mcp(world.start("mcp", "--agent", "bob")) as mcp:
+        refused = mcp.tool("task start", id="1")
+        assert refused["isError"]
+        assert "held by ann" in refused["content"][0]["text"]
+        mcp.text("task start", id="1", take_over=True)
+    assert world.do("task show", id="1")["history"][-1]["actor"] == "bob"

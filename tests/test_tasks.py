@@ -174,3 +174,114 @@ def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world
     assert full["changelog"].startswith("Showing 30 of 30")
     with pytest.raises(vardemem.Refusal, match="no vem_update"):
         world.do("finalize", reply=world.cli("pack").stdout)
+
+
+def test_a_second_agent_is_told_who_holds_a_task_and_must_ask_to_take_it_over(world):
+    world.do("task add", title="Ship")
+    world.do("task start", id="1", agent="ann")
+    world.do("task start", id="1", agent="ann")
+    error = world.cli("task", "start", "1", "--agent", "bob", status=1).stderr
+    assert "held by ann" in error
+    assert "--take-over" in error
+    world.cli("task", "start", "1", "--agent", "bob", "--take-over")
+    with pytest.raises(vardemem.Refusal, match="held by bob"):
+        world.do("task start", id="1", agent="ann")
+
+
+def test_a_held_task_cannot_be_started_by_way_of_its_status(world):
+    world.do("task add", title="Ship", status="in-progress", agent="ann")
+    with pytest.raises(vardemem.Refusal, match="held by ann"):
+        world.do("task update", id="1", status="wip", agent="bob")
+    answer = world.do("finalize", reply=block(tasks=[{"id": "TASK-001", "status": "in-progress"}]), agent="bob")
+    assert "held by ann" in answer["notices"][0]
+
+
+def test_a_task_that_was_put_back_is_free_for_another_agent(world):
+    world.do("task add", title="Ship", status="in-progress", agent="ann")
+    world.do("task update", id="1", status="todo", agent="ann")
+    assert world.do("task start", id="1", agent="bob")["status"] == "in-progress"
+
+
+def test_of_agents_that_start_a_task_at_once_only_one_succeeds(world):
+    world.do("task add", title="Ship")
+    processes = [world.start("task", "start", "1", "--agent", name) for name in ("ann", "bob", "cy", "di")]
+    for process in processes:
+        process.communicate()
+    assert sorted(process.returncode for process in processes) == [0, 1, 1, 1]
+
+
+def test_a_parent_is_neither_ready_nor_closed_until_its_subtasks_are(world):
+    world.do("task add", title="Parent")
+    world.do("task add", title="First", parent="1")
+    world.do("task add", title="Second", parent="1")
+    assert ids(world, ready=True) == ["2", "3"]
+    with pytest.raises(vardemem.Refusal, match="open subtasks") as refused:
+        world.do("task done", id="1", evidence="ok")
+    assert "TASK-002" in str(refused.value)
+    assert "TASK-003" in str(refused.value)
+    world.do("finalize", reply=block(tasks=[{"id": "TASK-001", "status": "done", "evidence": "ok"}]))
+    assert world.do("task show", id="1")["status"] == "in-review"
+    world.do("task update", id="1", status="todo")
+    world.do("task done", id="2", evidence="ok")
+    world.do("task delete", id="3")
+    assert ids(world, ready=True) == ["1"]
+
+
+def test_one_update_can_close_a_parent_and_then_its_subtask(world):
+    world.do("task add", title="Parent")
+    world.do("task add", title="Child", parent="1")
+    world.do("finalize", reply=block(tasks=[{"id": id, "status": "done", "evidence": "ok"} for id in ("1", "2")]))
+    assert ids(world) == []
+
+
+@pytest.mark.parametrize("waiting", [{"depends_on": "1"}, {"blocked_by": "1"}, {"status": "blocked"}])
+def test_a_subtask_is_not_ready_while_any_task_above_it_waits(world, waiting):
+    world.do("task add", title="First")
+    world.do("task add", title="Top", **waiting)
+    world.do("task add", title="Middle", parent="2")
+    world.do("task add", title="Bottom", parent="3")
+    assert ids(world, ready=True) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "id, link", [("1", {"parent": "1"}), ("1", {"parent": "2"}), ("1", {"parent": "3"}), ("3", {"depends_on": "1"})]
+)
+def test_a_loop_through_parents_is_refused(world, id, link):
+    world.do("task add", title="Top")
+    world.do("task add", title="Middle", parent="1")
+    world.do("task add", title="Bottom", parent="2")
+    with pytest.raises(vardemem.Refusal, match="itself"):
+        world.do("task update", id=id, **link)
+
+
+def test_a_loop_of_parents_within_one_update_is_refused(world):
+    tasks = [{"title": "Hen", "parent_id": "Egg"}, {"title": "Egg", "parent_id": "Hen"}]
+    with pytest.raises(vardemem.Refusal, match="own parent"):
+        world.do("finalize", reply=block(new_tasks=tasks))
+
+
+def test_a_subtask_that_waits_on_its_parent_and_has_its_own_subtask_leaves_something_ready(world):
+    world.do("task add", title="Top")
+    world.do("task add", title="Follow-up", parent="1", depends_on="1")
+    world.do("task add", title="Part of it", parent="2")
+    assert ids(world, ready=True) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "flag, value, field",
+    [
+        ("estimate_hours", 2, "estimate_hours"),
+        ("impact_score", 0, "impact_score"),
+        ("order", 1, "subtask_order"),
+        ("due_at", "2020-01-01", "due_at"),
+        ("parent", "1", "parent_id"),
+        ("depends_on", "1", "depends_on"),
+        ("assignee", "sam", "assignee"),
+        ("tags", "db", "tags"),
+    ],
+)
+def test_an_empty_value_clears_a_field(world, flag, value, field):
+    world.do("task add", title="Other")
+    assert field in world.do("task add", title="Ship", **{flag: value})
+    world.cli("task", "update", "2", "--" + flag.replace("_", "-"), "")
+    assert world.do("task show", id="2").get(field, []) == []
