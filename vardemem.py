@@ -23,11 +23,12 @@ Invariants:
 Sections, each of which uses only those before it:
 
   Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Masking
-  Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Rule files, Spine lines, Passages
+  Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Rule files, Spine lines,
+            Search text
   Index     Scanning, Indexing, The index file, Look-ups
   Requests  Memories, Running sessions, Calls, Operations
   Memory    The spine, Rule delivery, Rule proposals, Rule statistics, Rule review, Messages, Task look-ups
-  Finding   Queries, Ranking, Search
+  Finding   Times in a question, Queries, Ranking, Search, Hits
   Models    Helpers, Contracts, Jobs, Delegating, Recall
   Work      The board, Readiness, Task commands, Finished work, Decisions and context, The diary, Setting up, Redaction,
             Copies
@@ -392,6 +393,7 @@ DATE_SPELLINGS = {  # a pattern, and which of its groups hold the year, the mont
     rf"(?<![a-z]){MONTH}[-_ ](\d\d?)(?:st|nd|rd|th)?[-_, ]+(\d{{4}})(?!\d)": (3, 1, 2),
     rf"(?<!\d)(\d\d?)(?:st|nd|rd|th|\.)?[-_ ](?:of )?{MONTH}[-_, ]+(\d{{4}})(?!\d)": (3, 2, 1),
 }
+DAYS_AGO = {"today": 0, "yesterday": 1}
 TIME_OF_DAY = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)? ?([ap]m)? ?(z|utc|[-+]\d\d:?\d\d)?"
 
 
@@ -494,6 +496,19 @@ def parse_time(day: str, text: str) -> str:
 def iso_time(day: str, clock: str) -> str:
     """A day and a time in the journal's form, to the second."""
     return f"{day}T{clock[:8]}{clock[-6:]}"
+
+
+def spell_out_days(text: str, today: str) -> str:
+    """A day or a range with dates in place of `today`, `yesterday`, `7d` and `2w`, which count back from today."""
+    ends = []
+    for end in text.split(".."):
+        word = end.strip().lower()
+        if word in DAYS_AGO:
+            end = day_name(day_number(today) - DAYS_AGO[word])
+        elif word[:-1].isdecimal() and word.endswith(("d", "w")) and len(word) <= 4:
+            end = day_name(day_number(today) - int(word[:-1]) * (7 if word[-1] == "w" else 1))
+        ends.append(end)
+    return "..".join(ends)
 
 
 def split_stamp(text: str) -> tuple[str, str]:
@@ -955,6 +970,15 @@ class Entry:
         return as_list(self.fields.get("links"))
 
     @property
+    def files(self) -> list[str]:
+        """The files that it is about, relative to the project. They are kept in `data`, which format 1 leaves open."""
+        return [path for path in as_list(self.data.get("files")) if isinstance(path, str)]
+
+    def add_files(self, paths: Iterable[str]) -> None:
+        if files := unique([*self.files, *paths]):
+            self.fields["data"] = {**self.data, "files": files}
+
+    @property
     def redacted(self) -> bool:
         return bool(self.fields.get("redacted"))
 
@@ -970,7 +994,10 @@ class Entry:
 
     def record(self) -> Data:
         """The entry as `show --json` and `export` give it."""
-        return {"id": self.id, "date": self.day, "time": self.time, "type": self.type, "text": self.text, **self.fields}
+        fields = self.fields
+        if self.files:
+            fields = {**without(fields, "data"), "files": self.files, **non_empty(data=without(self.data, "files"))}
+        return {"id": self.id, "date": self.day, "time": self.time, "type": self.type, "text": self.text, **fields}
 
 
 def wrong_field(fields: Mapping[str, object]) -> str:
@@ -2196,49 +2223,67 @@ def parse_summary(line: str) -> Summary | None:
 
 
 # ======================================================================================================================
-# Passages: the pieces in which entries are searched
+# Search text: what the full-text table holds for an entry
 # ======================================================================================================================
 
 
-PASSAGE = 500  # characters, give or take half
-PASSAGE_BITS = 12  # a passage's row number is its entry's, and then its position in the entry
-PASSAGE_ENDS = ("\n\n", "\n", ". ", "。", " ")  # the best first
 SEARCHED_TYPES = (*DIARY_TYPES, *BOOKKEEPING_TYPES, "episode", "message")  # never a rule or a candidate
+SEARCH_TABLES = (
+    """CREATE VIRTUAL TABLE IF NOT EXISTS search
+    USING fts5(headline, body, labels, content = '', columnsize = 0, tokenize = 'porter unicode61')""",
+    "CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab(search, instance)",
+)
+HEADLINE_CHARACTERS = 200
+HUMP = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"  # where the parts of getUser and HTTPServer meet
+AROUND_A_WORD = "\"'`“”‘’()[]{}<>,;:!?*"
+PATH = r"[\w./~@+-]*(?:\w/[\w.-]*\w|\w\.[A-Za-z]\w{0,7})"  # it has a folder or an extension
 
 
-def split_passages(text: str) -> list[str]:
-    """A long text in pieces that end with a paragraph, a line, a sentence or a word."""
-    passages: list[str] = []
-    start = 0
-    while len(text) - start > PASSAGE * 3 // 2 and len(passages) < 2**PASSAGE_BITS - 1:
-        for gap in PASSAGE_ENDS:
-            if end := text.rfind(gap, start + PASSAGE * 2 // 3, start + PASSAGE * 4 // 3) + 1:
-                passages.append(text[start:end])
-                start = end
-                break
-        else:  # a cut inside a word is overlapped
-            passages.append(text[start : start + PASSAGE + 80])
-            start += PASSAGE
-    return [*passages, text[start:]]
+def without_accents(text: str) -> str:
+    """A text in NFC, without its accents. SQLite before 3.27 cannot take two accents off one letter."""
+    if text.isascii():
+        return text
+    import unicodedata
+
+    return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)))
 
 
 def searchable(text: str) -> str:
     """Text as the tokenizer should see it, in the index and in a query alike."""
     if "#" in text:
         text = text.replace("C#", "csharp ").replace("c#", "csharp ").replace("F#", "fsharp ").replace("f#", "fsharp ")
-    return space_out(text.replace("++", "plusplus ").replace("\0", " "))
+    return space_out(without_accents(text).replace("++", "plusplus ").replace("\0", " "))
 
 
-def passage_rows(rows: Iterable[tuple[int, str, str, str]]) -> Iterator[tuple[int, str]]:
-    """The full-text rows for each (n, type, fields, text). An entry's tags and entities join all of its passages."""
-    for n, kind, stored, text in rows:
-        fields = json.loads(stored)
-        if kind not in SEARCHED_TYPES or fields.get("redacted"):
-            continue
-        names = [*fields.get("tags", ()), *fields.get("entities", ()), str(fields.get("data", {}).get("subject", ""))]
-        labels = well_formed(" ".join(names))[:1000]
-        for number, passage in enumerate(split_passages(text), n << PASSAGE_BITS):
-            yield number, searchable(f"{passage} {labels}")
+def split_identifiers(text: str) -> str:
+    """Follow each word in camel case with its parts. The tokenizer itself splits at _, - and /."""
+    if not re.search(r"[A-Z](?:(?<=[a-z].)|[A-Z][a-z]{2})", text):
+        return text  # most texts have none, and this test is much quicker than the next
+    identifier = rf"(?<![^\W_])(?=[^\W_]*?(?:{HUMP}))[^\W_]+"
+    return re.sub(identifier, lambda match: f"{match[0]} {re.sub(HUMP, ' ', match[0])}", text)
+
+
+def search_columns(entry: Entry) -> list[str]:
+    """An entry's headline, the rest of its text, and the names that say what it is about."""
+    first_line = entry.text.partition("\n")[0]
+    if len(first_line) > HEADLINE_CHARACTERS:
+        first_line = first_line[:HEADLINE_CHARACTERS].rpartition(" ")[0]
+    labels = ""
+    if entry.fields:
+        names = [*entry.fields.get("tags", ()), *entry.fields.get("entities", ()), *entry.files]
+        labels = " ".join([*names, str(entry.data.get("subject", ""))])
+    columns = (first_line, entry.text[len(first_line) :], labels)
+    return [split_identifiers(searchable(column)) if column else "" for column in columns]
+
+
+def mentioned_paths(entry: Entry) -> list[str]:
+    """What looks like a path in an entry's text or entities. A line number after it does not count."""
+    text = " ".join([entry.text, *entry.fields.get("entities", ())])
+    if not re.search(r"[./]\w", text):
+        return []
+    words = (word.strip(AROUND_A_WORD) for word in text.split() if len(word) < 300 and "://" not in word)
+    paths = (re.match(PATH, word.rpartition("](")[2]) for word in words if "." in word or "/" in word)
+    return unique(path[0].removeprefix("./") for path in paths if path)
 
 
 # ======================================================================================================================
@@ -2316,9 +2361,10 @@ def mentioned_titles(text: str) -> list[str]:
 def entry_marks(entry: Entry) -> list[tuple[str, str]]:
     """The (kind, value) pairs by which an entry can be looked up."""
     marks = [("mentions", title) for title in mentioned_titles(entry.text)] + marks_of_type(entry)
+    marks += [("path", path) for path in mentioned_paths(entry)]
     if not entry.fields:
         return marks
-    marks += label_marks(entry)
+    marks += label_marks(entry) + [("file", path) for path in entry.files]
     marks += [link.partition(":")[::2] for link in entry.links]
     marks += [("applied", str(mark)) for mark in as_list(entry.data.get("applied"))]
     if "title" in entry.data:
@@ -2377,14 +2423,13 @@ CREATE TABLE task_references (key TEXT, field TEXT, other TEXT, PRIMARY KEY (key
 CREATE INDEX task_references_by_other ON task_references (other);
 CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
-CREATE TABLE tally AS SELECT 0 AS passages;
+CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 4  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 5  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
-SELECT_TEXTS = "SELECT n, type, fields, text FROM entries WHERE n BETWEEN ? AND ?"
-SELECT_ENTRIES = "SELECT type, text, fields, day, time, id FROM entries WHERE"
+SELECT_ENTRIES = "SELECT n, type, text, fields, day, time, id FROM entries WHERE"
 BACKUP_ENDINGS = ("~", ".tmp", ".orig", ".bak", "#")
 
 
@@ -2407,8 +2452,26 @@ def rows_of_days(first: int, last: int) -> tuple[int, int]:
     return first << DAY_SHIFT, ((last + 1) << DAY_SHIFT) - 1
 
 
-def entries_from(rows: Iterable[Sequence[str]]) -> list[Entry]:
-    return [Entry(kind, text, json.loads(fields), day, clock, id) for kind, text, fields, day, clock, id in rows]
+def entries_from(rows: Iterable[Any]) -> dict[int, Entry]:
+    """The entries for rows of SELECT_ENTRIES, by row number."""
+    return {
+        n: Entry(kind, text, {} if fields == "{}" else json.loads(fields), day, clock, id)
+        for n, kind, text, fields, day, clock, id in rows
+    }
+
+
+def change_search(db: sqlite3.Connection, first: int, last: int, remove: bool = False) -> None:
+    """Put a run of entries into the full-text table, or take them out, and keep the tally."""
+    select = f"{SELECT_ENTRIES} n BETWEEN ? AND ? AND +type IN {sql_list(SEARCHED_TYPES)}"
+    entries = {n: entry for n, entry in entries_from(db.execute(select, (first, last))).items() if not entry.redacted}
+    if entries:
+        rows = [("delete" if remove else None, n, *search_columns(entry)) for n, entry in entries.items()]
+        db.executemany("INSERT INTO search (search, rowid, headline, body, labels) VALUES (?, ?, ?, ?, ?)", rows)
+        sign = "-" if remove else "+"
+        characters = sum(len(entry.text) for entry in entries.values())
+        db.execute(
+            f"UPDATE tally SET entries = entries {sign} ?, characters = characters {sign} ?", (len(rows), characters)
+        )
 
 
 def entry_row(n: int, entry: Entry) -> tuple[object, ...]:
@@ -2539,10 +2602,7 @@ class Loader:
         """Delete the end of a day. The full-text table needs the old text for that, of the rows that it has."""
         self.note_marks(self.db.execute("SELECT * FROM marks WHERE n BETWEEN ? AND ?", (first, last)))
         waiting = self.db.execute("SELECT start FROM unsearched WHERE day = ?", (first >> DAY_SHIFT,)).fetchone()
-        searched = self.db.execute(SELECT_TEXTS, (first, waiting[0] - 1 if waiting else last)).fetchall()
-        if passages := list(passage_rows(searched)):
-            self.db.executemany("INSERT INTO search (search, rowid, text) VALUES ('delete', ?, ?)", passages)
-            self.db.execute("UPDATE tally SET passages = passages - ?", (len(passages),))
+        change_search(self.db, first, waiting[0] - 1 if waiting else last, remove=True)
         for table in ("entries", "marks"):
             self.db.execute(f"DELETE FROM {table} WHERE n BETWEEN ? AND ?", (first, last))
 
@@ -2581,7 +2641,7 @@ class Loader:
         self.db.execute("DELETE FROM tasks WHERE key = ?", (key,))
         self.db.execute("DELETE FROM task_references WHERE key = ?", (key,))
         history = self.db.execute(f"{SELECT_ENTRIES} {HAS_MARK} ORDER BY instant, n", ("task", key))
-        folded = fold_task(entries_from(history))
+        folded = fold_task(list(entries_from(history).values()))
         if not folded:
             return
         task = folded.task
@@ -2618,8 +2678,6 @@ def day_figures(diary: list[DayEntry], entries: list[DayEntry]) -> tuple[int, in
 
 
 INDEX_NAME = "index.sqlite"
-SEARCH_TABLE = """CREATE VIRTUAL TABLE IF NOT EXISTS search
-    USING fts5(text, content = '', columnsize = 0, tokenize = 'porter unicode61 remove_diacritics {}')"""
 COPIED_TABLES = "problems entries marks days day_lines summaries tasks task_references rules tally words".split()
 
 
@@ -2690,15 +2748,13 @@ class IndexFile:
 
     def catch_up_search(self) -> None:
         """Bring the full-text table up to date. It is left until a search, so that no other command pays for it."""
-        if not self.value("SELECT 1 FROM unsearched UNION ALL SELECT 1 FROM tally WHERE NOT passages"):
+        if not self.value("SELECT 1 FROM unsearched UNION ALL SELECT 1 FROM tally WHERE NOT entries"):
             return
         self.db.execute("BEGIN IMMEDIATE")
         self.make_search_table()
         days = self.rows("SELECT day, start FROM unsearched")
         for done, (day, start) in enumerate(days, 1):
-            passages = list(passage_rows(self.rows(SELECT_TEXTS, start, rows_of_days(day, day)[1])))
-            self.db.executemany("INSERT INTO search (rowid, text) VALUES (?, ?)", passages)
-            self.db.execute("UPDATE tally SET passages = passages + ?", (len(passages),))
+            change_search(self.db, start, rows_of_days(day, day)[1])
             self.progress("Preparing search", done, len(days))
         self.db.execute("DELETE FROM unsearched")
         self.db.execute("COMMIT")
@@ -2706,16 +2762,14 @@ class IndexFile:
     def make_search_table(self) -> None:
         import sqlite3
 
-        for level in (2, 1):  # SQLite knows the better level since 3.27
-            try:
-                self.db.execute(SEARCH_TABLE.format(level))
-                return
-            except sqlite3.OperationalError as error:
-                if "no such module" in str(error):
-                    self.db.execute("ROLLBACK")
-                    raise Refusal("This Python's SQLite has no FTS5, which search needs. Use another Python.") from None
-                if level == 1:
-                    raise
+        try:
+            for statement in SEARCH_TABLES:
+                self.db.execute(statement)
+        except sqlite3.OperationalError as error:
+            if "no such module" not in str(error):
+                raise
+            self.db.execute("ROLLBACK")
+            raise Refusal("This Python's SQLite has no FTS5, which search needs. Use another Python.") from None
 
     def content_digest(self) -> list[int]:
         """Numbers that are equal for two indexes with the same content. Raises an error if the file is damaged."""
@@ -2768,7 +2822,29 @@ class DayLine(Record):
 
 class Index(IndexFile):
     def entries(self, condition: str, *values: object) -> list[Entry]:
-        return entries_from(self.rows(f"{SELECT_ENTRIES} {condition}", *values))
+        return list(entries_from(self.rows(f"{SELECT_ENTRIES} {condition}", *values)).values())
+
+    def by_rows(self, rows: Iterable[int]) -> dict[int, Entry]:
+        return entries_from(self.rows(f"{SELECT_ENTRIES} n IN {sql_list(rows)}"))
+
+    def in_order(self, rows: list[int]) -> Iterator[Entry]:
+        """The entries of these rows, read a few at a time."""
+        for start in range(0, len(rows), 20):
+            entries = self.by_rows(rows[start : start + 20])
+            yield from (entries[n] for n in rows[start : start + 20])
+
+    def rows_about(self, path: str) -> list[int]:
+        """The entries that have a file, or one in a folder. A text may give only the end of the path, or all of it."""
+        parts = path.split("/")
+        spellings = ["/".join(parts[start:]) for start in range(len(parts))]
+        if self.store.project:
+            spellings.append(os.path.join(self.store.project.top, path))
+        query = (
+            "SELECT n FROM marks WHERE kind = 'file' AND value = ?1"
+            " UNION SELECT n FROM marks WHERE kind IN ('file', 'path') AND value > ?1 || '/' AND value < ?1 || '0'"
+            f" UNION SELECT n FROM marks WHERE kind = 'path' AND value IN {placeholders(spellings)}"
+        )
+        return [n for (n,) in self.rows(query, path, *spellings)]
 
     def find(
         self,
@@ -3117,6 +3193,7 @@ class Memory:
 class RunningSession(Record):
     """What the start hook leaves in the data folder, for the commands that the session will run."""
 
+    id: str
     folder: str
     named: str
     store: str
@@ -3149,10 +3226,10 @@ def session_path(data_home: str, host: str, session: str) -> str:
 
 def read_session(path: str) -> RunningSession | None:
     try:
-        folder, named, store, pid, machine = json.loads(read_text(path))
+        id, folder, named, store, pid, machine = json.loads(read_text(path))
     except (OSError, ValueError, TypeError):
         return None
-    return RunningSession(folder, named, store, pid, machine) if os.path.isdir(folder) else None
+    return RunningSession(id, folder, named, store, pid, machine) if os.path.isdir(folder) else None
 
 
 def likeliest_session(data_home: str, host: str, folder: str) -> RunningSession | None:
@@ -3179,6 +3256,7 @@ class Call:
     own_command = "vardemem"  # how the user can, in a terminal of their own
     as_json = False
     ask: Callable[[str], str] | None = None  # puts a question to a person, if there is one
+    changed_files: Callable[[Call], list[str]] | None = None  # gives what the session changed since its last entry
 
     def __init__(self, folder: str, home: str, environ: Mapping[str, str], clock: Callable[[], int]) -> None:
         self.folder = folder
@@ -3223,6 +3301,22 @@ class Call:
     @property
     def today(self) -> str:
         return local_time(self.clock())[0]
+
+    def day(self, text: str, latest: str = LAST_DAY) -> str:
+        """The day that the user means."""
+        return parse_day(spell_out_days(text, self.today), latest)
+
+    def project_paths(self, given: Iterable[str]) -> list[str]:
+        """Paths as the user gave them, relative to the project. One that exists only from its top is taken so."""
+        project = self.project
+        top = project.top if project else os.path.realpath(self.folder)
+        paths = []
+        for text in given:
+            path = os.path.normpath(os.path.join(self.path(os.path.dirname(text)), os.path.basename(text)))
+            if not os.path.lexists(path) and (os.path.lexists(os.path.join(top, text)) or not is_inside(path, top)):
+                path = os.path.normpath(os.path.join(top, text))
+            paths.append(os.path.relpath(path, top) if is_inside(path, top) else path)
+        return unique(paths)
 
     @property
     def memory(self) -> Memory:
@@ -3333,6 +3427,17 @@ def put_in_order(memory: Memory, entries: Sequence[Entry]) -> None:
             entry.fields["data"] = {**entry.data, "after": place}
 
 
+def add_session_files(call: Call, entries: Sequence[Entry]) -> None:
+    """An entry about today's work gets the files that the session changed. An automatic one has them already."""
+    work = [
+        entry for entry in entries if entry.type in DIARY_TYPES and entry.day in ("", call.today) and not entry.time
+    ]
+    if call.changed_files and work:
+        files = call.changed_files(call)
+        for entry in work:
+            entry.add_files(files)
+
+
 def day_file(day: str) -> str:
     return f"journal/{day[:4]}/{day}"
 
@@ -3340,6 +3445,7 @@ def day_file(day: str) -> str:
 def write(call: Call, entries: Sequence[Entry]) -> None:
     """Record new entries of one day, all or none: check, mask, lock, order, append, sync."""
     found: list[str] = []
+    add_session_files(call, entries)
     for entry in entries:
         entry.fields = {**non_empty(actor=call.actor, session=call.session), **entry.fields}
         check_entry(entry)
@@ -3716,7 +3822,7 @@ def roll(call: Call, range: str, text: str | None = None, version: str = "") -> 
         spine = build_spine(call.memory)
         for one in given:
             checked = check_summary(one.text, one.span, found)
-            line = find_line(spine, one.span)
+            line = find_line(spine, spell_out_days(one.span, call.today))
             if one.version and one.version != line["version"]:
                 changed = f"The entries of {one.span} have changed since version {one.version}."
                 raise Refusal(f"{changed} Run `due`, and sum them up again.")
@@ -3730,7 +3836,7 @@ def roll(call: Call, range: str, text: str | None = None, version: str = "") -> 
 @operation("forget", WRITES, "Crossed out the summary of {range}. Next: {vardemem} due", Param("range", "A..B"))
 def forget(call: Call, range: str) -> dict[str, str]:
     """Cross out a wrong summary, so that its line is due again. The journal does not change."""
-    line = find_line(build_spine(call.memory), range)
+    line = find_line(build_spine(call.memory), spell_out_days(range, call.today))
     if "author" not in line:
         raise Refusal(f"{line_range(line)} has no summary to cross out. Write one with roll.")
     write_summaries(call, [Summary(line["version"], line_range(line), "", call.actor)])
@@ -3782,11 +3888,17 @@ def current_scopes(call: Call) -> list[str]:
     return ["workspace", *scopes, *user_scopes(call)]
 
 
-def current_rules(call: Call, tags: Sequence[str], objects: Iterable[str] = ()) -> Applying:
+def names_tag(text: str, tag: str) -> bool:
+    words = set(map(stem, words_of(tag)))
+    return bool(text and words) and words <= set(map(stem, words_of(text)))
+
+
+def current_rules(call: Call, tags: Sequence[str], objects: Iterable[str] = (), work: str = "") -> Applying:
+    """A rule's tag may be among `tags`, or be named in the description of the `work`."""
     wanted = set(map(name_key, tags))
     applying = Applying([], {})
     for rule in call.memory.index.rules([*current_scopes(call), *objects]):
-        if rule["pinned"] or not rule["tags"] or wanted.intersection(rule["tags"]):
+        if rule["pinned"] or not rule["tags"] or any(tag in wanted or names_tag(work, tag) for tag in rule["tags"]):
             applying.rules.append(rule)
         else:
             for tag in rule["tags"]:
@@ -4585,7 +4697,69 @@ def renumbering_entries(index: Index) -> list[Entry]:
 
 
 # ======================================================================================================================
-# Queries: a question in plain words, taken apart
+# Times in a question: the days that it asks about
+# ======================================================================================================================
+
+
+DAY_OF_MONTH = r"(\d\d?)(?:st|nd|rd|th)?"
+WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
+DAYS_IN = {"day": 1, "week": 7, "month": 30}
+RELATIVE_TIME = (
+    r"\b(?:(?P<word>today|yesterday)|(?P<count>\d{1,3}|a) (?P<unit>day|week|month)s? ago"
+    r"|(?P<which>this|last|past) (?:(?P<many>\d{1,3}) )?(?P<period>day|week|month)s?"
+    rf"|(?:on|last) (?P<weekday>{'|'.join(WEEKDAYS)}))\b"
+)
+TIME_WORDS = frozenset(["today", "yesterday", "ago", "this", "last", "past", "on"])
+
+
+def relative_days(match: re.Match[str], today: int) -> range:
+    """`last week` reaches from that week's Monday to yesterday, since people mean either it or the last seven days."""
+    weekday = (today - 1) % 7
+    if match["word"] or match["weekday"]:
+        back = (weekday - WEEKDAYS.index(match["weekday"]) - 1) % 7 + 1 if match["weekday"] else DAYS_AGO[match["word"]]
+        return range(today - back, today - back + 1)
+    if match["unit"]:
+        length = DAYS_IN[match["unit"]]
+        middle = today - length * int(match["count"].replace("a", "1"))
+        return range(middle - length // 2, middle + length // 2 + 1)
+    length = DAYS_IN[match["period"]]
+    if match["many"] or match["which"] == "past":
+        return range(today - length * int(match["many"] or 1), today + 1)
+    start = today - {"day": 0, "week": weekday, "month": int(day_name(today)[8:]) - 1}[match["period"]]
+    return range(start, today + 1) if match["which"] == "this" else range(start - length, today)
+
+
+def days_from(first: str, length: int) -> range:
+    return range(day_number(first), day_number(first) + length) if is_day(first) else range(0)
+
+
+def named_month(text: str, today: str) -> range:
+    """A month, or a day of one. With no year, it is the last of that name."""
+    match = re.search(rf"\b(?:{DAY_OF_MONTH} (?:of )?)?({'|'.join(MONTHS)})\b(?: (\d\d?)(?!\d))?", text)
+    if not match or (match[0] == "may" and not re.search(r"\bin may\b|\bmay,? \d{4}", text)):
+        return range(0)
+    day = int(match[1] or match[3] or 0)
+    rest = f"{month_number(match[2]):02}-{max(day, 1):02}"
+    latest_year = int(today[:4]) if rest <= today[5:] else int(today[:4]) - 1
+    years = re.findall(r"\b(?:19|20)\d\d\b", text) or [latest_year]
+    return days_from(f"{years[0]}-{rest}", 1 if day else 31)
+
+
+def named_days(text: str, today: str) -> tuple[range, str]:
+    """The numbers of the days that a question in lower case names, and the question without words such as `today`."""
+    words = set(words_of(text))  # most questions have no time, and are spared compiling the patterns: 2 ms
+    if not words.isdisjoint(MONTHS) or any(len(word) >= 4 and word[:4].isdecimal() for word in words):
+        year = re.search(r"\bin ((?:19|20)\d\d)\b", text)
+        whole_year = days_from(f"{year[1]}-01-01", 366) if year else range(0)
+        if days := days_from(find_day(text), 1) or named_month(text, today) or whole_year:
+            return days, text
+    if not words.isdisjoint(TIME_WORDS) and (match := re.search(RELATIVE_TIME, text)):
+        return relative_days(match, day_number(today)), text.replace(match[0], " ")
+    return range(0), text
+
+
+# ======================================================================================================================
+# Queries: from a question in plain words to the terms to look for
 # ======================================================================================================================
 
 
@@ -4599,60 +4773,36 @@ IRREGULAR = (
     "write wrote written,child children,person people,index indices"
 )
 QUERY_LIMIT = 10_000  # characters
-TERM_LIMIT = 48
-AROUND_A_WORD = "\"'`“”‘’()[]{}<>,.;:!?*"
-ORDINAL_LETTERS = "stndrh"  # as in 1st, 2nd, 3rd and 4th
+WORD_LIMIT = 100  # words of a query that are looked for, stop words aside
+PHRASE_LIMIT = 30
+SHORT_QUERY = 6  # words; in a longer query, "now" and "today" are seldom what it asks about
+RECENT_WORDS = frozenset("latest newest recent recently current currently now next".split())
+ANY_WORK = frozenset("happen happened done work worked working go going went get got change changed changes".split())
+
+if TYPE_CHECKING:
+    Places = dict[int, set[tuple[str, int]]]  # for each entry, the (column, position) pairs of one word
 
 
-def phrase(text: str) -> str:
-    return '"' + searchable(text).replace('"', " ") + '"'
+def phrases_in(text: str) -> list[str]:
+    """What must be found in one piece: identifiers such as src/a.py, and pairs of characters in unspaced scripts."""
+    phrases = []
+    for token in text.split():
+        token = token.strip(AROUND_A_WORD + ".").removesuffix("'s").removesuffix("’s")
+        parts = words_of(token)
+        if any(is_unspaced(part[0]) for part in parts):
+            phrases += [one + other for one, other in zip(parts, parts[1:])]
+        elif len(parts) > 1 and not token.replace("-", "").isalpha():
+            phrases.append(token)
+    return unique(phrases)[:PHRASE_LIMIT]
 
 
-def word_starts(text: str) -> list[str]:
-    """The words that carry meaning, cut short so that their endings do not matter."""
-    return [word[:5].rstrip("s") for word in words_of(text) if word not in STOP_WORDS]
-
-
-def named_month(words: list[str]) -> str:
-    """MM-DD for a month with a day beside it, MM- for a month alone, or nothing."""
-    for at, word in enumerate(words):
-        if word not in MONTHS:
-            continue
-        numbers = [other.rstrip(ORDINAL_LETTERS) for other in words[max(at - 1, 0) : at + 2] if other[0].isdecimal()]
-        if word != "may" or numbers or words[at - 1] == "in":
-            return f"{month_number(word):02}-{day_of_month(numbers)}"
+def word_start(word: str) -> str:
+    """The start by which a word is looked for, if it is a hash or the stemmer does not know its endings."""
+    if len(word) >= 7 and is_hex(word, len(word)) and not word.isdigit():
+        return word[:7]
+    if len(word) >= 4 and word.isalpha() and not word.isascii():
+        return word[:-2] if len(word) >= 6 else word[:-1]
     return ""
-
-
-def day_of_month(numbers: list[str]) -> str:
-    return next((f"{int(number):02}" for number in numbers if number.isdecimal() and len(number) < 3), "")
-
-
-def named_days(text: str) -> str:
-    """A pattern for the days that a question names: one day, a month, or a year. Nothing, if it names none."""
-    if any(map(str.isdigit, text)) and (day := find_day(text)):
-        return day
-    words = words_of(text)
-    year = next((word for word in words if len(word) == 4 and word.isdecimal() and word[:2] in ("19", "20")), "")
-    month = named_month(words)
-    return f"{year or '....'}-{month}" if month else year
-
-
-def character_pairs(tokens: list[str]) -> list[str]:
-    """Scripts without spaces are searched by pairs of characters."""
-    runs = [run for run in map(words_of, tokens) if any(is_unspaced(word[0]) for word in run)]
-    return [f"{one} {other}" for run in runs for one, other in zip(run, run[1:])]
-
-
-def is_identifier(token: str) -> bool:
-    """Such as src/a.py or ADR-016, but not well-known."""
-    return len(words_of(token)) > 1 and not token.replace("-", "").isalpha()
-
-
-def any_form(words: list[str]) -> list[str]:
-    """A term for each word, which also matches its irregular forms."""
-    forms = {form: group.split() for group in IRREGULAR.split(",") for form in group.split()}
-    return [" OR ".join(map(phrase, forms.get(word, [word]))) for word in words]
 
 
 def stands_alone(token: str, text: str) -> bool:
@@ -4662,264 +4812,300 @@ def stands_alone(token: str, text: str) -> bool:
     return any(not any(char.isascii() and (char.isalnum() or char == "_") for char in edge) for edge in edges)
 
 
+def is_date_word(word: str) -> bool:
+    return word in MONTHS or bool(re.fullmatch(rf"{DAY_OF_MONTH}|(?:19|20)\d\d", word))
+
+
 class Query:
-    """Every term is a quoted phrase, so no question is a syntax error."""
+    """A question, taken apart, and the files that are being worked on."""
 
-    def __init__(self, text: str) -> None:
-        self.text = one_line(text).lower()
-        self.days = named_days(self.text)
-        tokens = [token.strip(AROUND_A_WORD).removesuffix("'s").removesuffix("’s") for token in self.text.split()]
-        self.identifiers = list(filter(is_identifier, tokens))
-        pairs = character_pairs(tokens)
-        words = self.meaningful_words(pairs)
-        terms = unique([*map(phrase, self.identifiers + pairs), *any_form(words)])
-        self.terms = [f"({term})" for term in terms[:TERM_LIMIT]]
-        self.needles = [*self.identifiers, *(pair.replace(" ", "") for pair in pairs), *map(stem, words)]
-        starts = word_starts(self.text)
-        self.starts = set(starts)
-        self.neighbours = set(zip(starts, starts[1:]))
+    def __init__(
+        self, text: str, today: str, files: Sequence[str] = (), pattern: re.Pattern[str] | None = None
+    ) -> None:
+        self.files = files
+        self.days, rest = named_days(without_accents(one_line(text)).lower(), today)
+        self.phrases = phrases_in(rest)
+        words = [word for word in words_of(searchable(rest)) if any(map(str.isalnum, word))]
+        self.words = [word for word in words if word not in STOP_WORDS][:WORD_LIMIT]
+        if self.days:
+            self.words = [word for word in self.words if word not in ANY_WORK and not is_date_word(word)]
+        elif not self.words:
+            self.words = words[:WORD_LIMIT]
+        self.is_short = len(self.words) <= SHORT_QUERY
+        self.wants_recent = self.is_short and not RECENT_WORDS.isdisjoint(words)
+        self.pattern = pattern
+        if text.strip() and not (words or self.days):  # it is only signs, such as an emoji
+            self.pattern = re.compile(re.escape(text.strip()))
 
-    def meaningful_words(self, pairs: list[str]) -> list[str]:
-        """Those that are not stop words, in a pair, or the day of a date. If that leaves nothing, all of them."""
-        words = [word for word in words_of(searchable(self.text)) if any(map(str.isalnum, word))]
-        skipped = STOP_WORDS.union(char for char in words_of(" ".join(pairs)) if is_unspaced(char[0]))
-        meant = [word for word in words if word not in skipped and not self.is_day_of_month(word)]
-        return unique(meant) if meant or pairs else words
 
-    def is_day_of_month(self, word: str) -> bool:
-        return word.rstrip(ORDINAL_LETTERS).zfill(2) == self.days[8:]
+def scratch_search(rows: Iterable[Sequence[object]]) -> sqlite3.Connection:
+    """The full-text tables in memory, for a few rows of (n, headline, body, labels)."""
+    import sqlite3
 
-    def names(self, day: int) -> bool:
-        """People write about a day on that day or in the three after it."""
-        return any(re.match(self.days, day_name(max(day - late, 1))) for late in range(4))
+    db = sqlite3.connect(":memory:")
+    db.executescript(";".join(SEARCH_TABLES))
+    db.executemany("INSERT INTO search (rowid, headline, body, labels) VALUES (?, ?, ?, ?)", rows)
+    db.commit()
+    return db
 
-    def spans(self, newest: int) -> list[tuple[int, int]]:
-        """The runs of days that are named. A month with no year is the diary's last two of that name."""
-        year, month, day = self.days[:4], self.days[5:7], self.days[8:]
-        last_year = int(day_name(newest)[:4])
-        years = [f"{last_year:04}", f"{last_year - 1:04}"] if year == "...." else [year]
-        length = 31 if month else 366
-        length = 1 if day else length
-        starts = filter(is_day, (f"{one}-{month or '01'}-{day or '01'}" for one in years))
-        return [(day_number(start), day_number(start) + length + 2) for start in starts if start < "5"]
+
+def stems_of(words: Sequence[str]) -> dict[str, list[str]]:
+    """The tokens that the full-text table makes of each word. SQLite tells them only by indexing the words."""
+    db = scratch_search((at, word, "", "") for at, word in enumerate(words))
+    stems: dict[str, list[str]] = {word: [] for word in words}
+    for at, token in db.execute("SELECT doc, term FROM occurrences"):
+        stems[words[at]].append(token)
+    db.close()
+    return stems
+
+
+class Term:
+    """A word or phrase of a query, as the index has it. A phrase has no stems: it is checked in the entry's text."""
+
+    def __init__(self, index: Index, forms: list[str], stems: list[str], is_prefix: bool = False) -> None:
+        self.spelling = forms[0]
+        self.stems = stems
+        self.is_prefix = is_prefix
+        quoted = ['"' + searchable(form).replace('"', " ") + '"' for form in forms]  # so nothing is a syntax error
+        self.match = " OR ".join(quoted) + ("*" if is_prefix else "")
+        self.count: int = index.value("SELECT count(*) FROM search WHERE search MATCH ?", self.match)
+
+    def places(self, db: sqlite3.Connection, condition: str) -> Places:
+        found: Places = {}
+        query = f"SELECT doc, col, offset FROM occurrences WHERE term >= ? AND term <= ? AND {condition}"
+        for first in self.stems:
+            last = first + "\U0010ffff" if self.is_prefix else first
+            for n, column, position in db.execute(query, (first, last)).fetchall():
+                found.setdefault(n, set()).add((column, position))
+        return found
+
+
+def word_term(index: Index, forms: list[str], stems: dict[str, list[str]], is_prefix: bool) -> Term:
+    word = forms[0]
+    if len(stems[word]) != 1:
+        return Term(index, forms, [])  # to the tokenizer it is a phrase
+    term = Term(index, forms, [stems[form][0] for form in forms], is_prefix)
+    if not term.count and len(word) >= 4 and word.isalpha():  # a word that is nowhere may be the start of one that is
+        return Term(index, [word], stems[word], is_prefix=True)
+    return term
+
+
+def word_terms(index: Index, words: list[str]) -> list[Term]:
+    """The term for each word, in order. Forms of one word share a term."""
+    irregular = {form: group.split() for group in IRREGULAR.split(",") for form in group.split()}
+    groups = [irregular.get(word, [word_start(word) or word]) for word in words]
+    stems = stems_of(unique(form for forms in groups for form in forms))
+    known: dict[str, Term] = {}
+    terms = []
+    for word, forms in zip(words, groups):
+        key = " ".join(stems[forms[0]])
+        if key not in known:
+            known[key] = word_term(index, forms, stems, is_prefix=bool(word_start(word)))
+        terms.append(known[key])
+    return terms
 
 
 # ======================================================================================================================
-# Ranking: from a query to the entries that answer it
+# Ranking: which entries answer a query best
 # ======================================================================================================================
 
 
-BM25 = "ifnull(-bm25(search), 1)"  # with no lengths stored, it is 0/0 when passages average three words
-RARE_POSTINGS = 2000  # the rarest terms, up to this many matches in all, are scored one match at a time
-SCORED_POSTINGS = 20_000  # the next, up to this many, are scored by SQLite; beyond that, words only narrow each other
-BORROWING = ((-1, 0.7), (-2, 0.5), (1, 0.4))  # a short entry is read with its neighbours: their offset, and their share
-SHORT_ENTRY = 220  # characters; borrowing fades beyond it
-DAY_SHARE = 0.2  # what a word counts for elsewhere on the day
-SCATTERED_SHARE = 0.7  # and elsewhere in the entry
-PAIR_BONUS = 0.1  # for two words of the query side by side
-SUBJECT_BONUS = 1.25  # for an entry that opens with a word of the query
-EXACT_BONUS = 3.0  # for an identifier, or the whole query, as it was typed
-DATE_BONUS = 2.5
-ASKING_COST = 0.9  # an entry that is itself a question seldom has the answer
+RARITY_POWER = 1.5  # one rare word says more than several common ones
+SATURATION = 1.2  # BM25's k1
+LENGTH_SHARE = 0.4  # BM25's b
+LEAST_LENGTH = 500  # characters; a shorter entry gains nothing by being short
+MOST_LENGTH = 8000  # and a longer one, which is about many things, loses no more
+HEADLINE_BONUS = 0.4  # this and the next two are shares of a word's weight
+LABEL_BONUS = 0.9
+PAIR_BONUS = 0.6
+PAIR_GAP = 5  # words
+BORROWING = {1: 0.7, 2: 0.5, -1: 0.4, -2: 0.3}  # the share of a word that is lent to the entry so many places later
+SHORT_ENTRY = 300  # characters; borrowing fades beyond it
+OPENING_FACTOR = 1.25  # for an entry that opens with a word of the query
+ASKING_FACTOR = 0.8  # an entry that is itself a question seldom has the answer
+DATE_FACTOR = 2.5
+DAYS_LATE = 3  # people write about a day on that day or in the few after it
+FILE_BONUS = 2.0
+FILE_AGE_BONUS = 0.7  # for the newest entry, when some entry has one of the files given
+RECENT_BONUS = 3.0  # for the newest entry, when the query asks for the latest
+HALF_BONUS_DAYS = 90
 
-
-def wording_bonus(query: Query, text: str, passage: str) -> float:
-    """What can be told only from the text: phrases, exact spelling, and whether the entry is about the subject."""
-    starts = word_starts(passage[: PASSAGE * 2])
-    bonus = 1 + PAIR_BONUS * min(len(query.neighbours.intersection(zip(starts, starts[1:]))), 3)
-    if passage == text and query.starts.intersection(starts[:1]):
-        bonus *= SUBJECT_BONUS
-    if text.endswith("?"):
-        bonus *= ASKING_COST
-    for token in {*query.identifiers, query.text}:
-        if stands_alone(token, passage.lower()):
-            bonus *= EXACT_BONUS
-    return bonus
-
-
-def add_scores(sums: dict[int, float], scores: dict[int, float]) -> None:
-    for key, score in scores.items():
-        sums[key] = sums.get(key, 0) + score
+SHORTLIST = 100
+CANDIDATE_LIMIT = 6000  # for each 100,000 entries; once there are so many, commoner terms bring no new ones
+MATCH_LIMIT = 50_000  # for each 100,000 entries; once so many are read, commoner terms count only in the full score
+MATCH_COST = 5  # reading one match takes about as long as indexing so many characters
 
 
 class Ranking:
-    """The scores of the entries that match a query. `only`, with its `values`, narrows the full-text table.
+    """What a query's terms, files and days are worth in one store, and which entries are worth a full score."""
 
-    A term scores by its rarity, and a little more if it is repeated. Passages are all of about one length, so
-    nothing corrects for length. Common terms are scored roughly, which saves 140 ms at 100,000 entries.
-    """
-
-    def __init__(self, index: Index, query: Query, only: str, values: list[str], pool: int) -> None:
+    def __init__(self, index: Index, query: Query) -> None:
         self.index = index
         self.query = query
-        self.only = only
-        self.values = values
-        self.pool = pool
-        self.total = index.value("SELECT passages FROM tally")
-        self.counts = dict(filter(None, map(self.count, query.terms)))
-        terms = sorted(self.counts, key=self.counts.__getitem__)
-        self.rare = self.affordable(terms, RARE_POSTINGS)
-        self.common = terms[len(self.rare) :]
-        self.by_term: list[dict[int, float]] = []  # for each term, its best score in each entry
-        self.passages: dict[int, float] = {}
-        self.entries: dict[int, float] = {}
-        self.days: dict[int, float] = {}
-        for scores in self.postings():
-            self.add(scores)
-        rising = sorted(sorted(self.passages, reverse=True), key=self.passages.__getitem__)
-        self.best_passage = {row >> PASSAGE_BITS: row for row in rising}
-        self.named_days = set(filter(query.names, self.days)) if query.days else set()
+        ((self.total, characters),) = index.rows("SELECT entries, characters FROM tally")
+        self.usual_length = min(max(characters / max(self.total, 1), LEAST_LENGTH), MOST_LENGTH)
+        self.newest_day = index.value("SELECT ifnull(max(n), 0) FROM entries") >> DAY_SHIFT
+        self.closeness = self.file_closeness()
+        self.sequence = word_terms(index, query.words)
+        asked = self.sequence + [Term(index, [phrase], []) for phrase in query.phrases]
+        rarest_first = sorted((term for term in asked if term.count), key=lambda term: term.count)
+        self.weights = {
+            term: asked.count(term) ** 0.5 * self.rarity(term.count) ** RARITY_POWER for term in rarest_first
+        }
 
-    def match(self, columns: str, expression: str, ending: str = "") -> list[Any]:
-        query = f"SELECT {columns} FROM search WHERE search MATCH ? {self.only} {ending}"
-        return self.index.rows(query, expression, *self.values)
-
-    def matching_rows(self, expression: str, ending: str = "") -> list[int]:
-        return [row for (row,) in self.match("rowid", expression, ending)]
-
-    def count(self, term: str) -> tuple[str, int] | None:
-        """A term and its number of matches. A word that is nowhere may be the start of one that is."""
-        spellings = [term]
-        if len(term) > 7 and term[2:-2].isalpha():
-            spellings.append(term[:-1] + "*)")
-        for spelling in spellings:
-            ((count,),) = self.match("count(*)", spelling)
-            if count:
-                return spelling, count
-        return None
-
-    def affordable(self, terms: list[str], limit: int) -> list[str]:
-        return [term for at, term in enumerate(terms, 1) if sum(map(self.counts.__getitem__, terms[:at])) <= limit]
-
-    def rarity(self, term: str) -> float:
+    def rarity(self, count: int) -> float:
+        """BM25's inverse document frequency, scaled so that what is in one entry has 1."""
         import math
 
-        return math.log((self.total + 1) / (self.counts[term] + 0.5))
+        return math.log((self.total + 2) / (min(count, self.total) + 0.5)) / math.log((self.total + 2) / 1.5)
 
-    def postings(self) -> Iterator[dict[int, float]]:
-        """For each term, its score in each passage that matters."""
-        yield from map(self.rare_postings, self.rare)
-        any_rare = f"({' OR '.join(self.rare)})"
-        if self.rare:
-            for term in self.common:
-                yield dict.fromkeys(self.matching_rows(f"{term} AND {any_rare}"), self.rarity(term))
-        if self.common:
-            yield self.common_postings(f" NOT {any_rare}" if self.rare else "")
+    def file_closeness(self) -> dict[int, float]:
+        """How near each entry is to the query's files. A file that few entries are about says the most."""
+        sums: dict[int, float] = {}
+        for path in self.query.files:
+            rows = self.index.rows_about(path)
+            weight = self.rarity(len(rows)) ** 2 / len(self.query.files) ** 0.5
+            for n in rows:
+                sums[n] = sums.get(n, 0) + weight
+        return {n: total**0.5 for n, total in sums.items()}
 
-    def rare_postings(self, term: str) -> dict[int, float]:
-        rows = self.match(f"rowid, {BM25}", term)
-        once = min((score for _, score in rows), default=1) or 1
-        rarity = self.rarity(term)
-        return {row: rarity * min(abs(score / once), 1.3) for row, score in rows}
+    def favour(self, n: int) -> float:
+        """The factor for an entry's files and its day."""
+        day = n >> DAY_SHIFT
+        factor = 1 + FILE_BONUS * self.closeness.get(n, 0)
+        if self.query.days and self.query.days[0] <= day <= self.query.days[-1] + DAYS_LATE:
+            factor *= DATE_FACTOR
+        if self.query.wants_recent or self.closeness:
+            bonus = RECENT_BONUS if self.query.wants_recent else FILE_AGE_BONUS
+            factor *= 1 + bonus / (1 + (self.newest_day - day) / HALF_BONUS_DAYS)
+        return factor
 
-    def common_postings(self, unless: str) -> dict[int, float]:
-        """The best passages that have only common words, with those words' joint score.
+    def candidates(self, matches: Callable[[str], list[int]]) -> tuple[dict[int, float], bool]:
+        """A rough score for the entries that match, and whether some were passed over. A term counts its weight,
+        and twice that in the headline or the labels. The two limits apply only in a large store."""
+        scale = max(self.total / 100_000, 1)
+        scores: dict[int, float] = {}
+        read = 0
+        admitted: set[int] = set()  # once there are enough candidates, the only entries that may still score
+        for term, weight in self.weights.items():
+            if read > MATCH_LIMIT * scale and len(scores) >= SHORTLIST:
+                rarest = list(self.weights)[:SHORT_QUERY]  # an entry with all of a few common words is not lost
+                for n in matches(" AND ".join(f"({other.match})" for other in rarest)):
+                    scores[n] = scores.get(n, 0) + sum(self.weights.values())
+                return scores, True
+            rows = matches(term.match)
+            read += term.count
+            if len(scores) > CANDIDATE_LIMIT * scale:
+                admitted = admitted or {*scores, *self.closeness}
+                rows = list(admitted.intersection(rows))
+            elif term.count < MATCH_LIMIT * scale / 3:  # a second reading must leave room for other terms
+                rows += matches(f"{{headline labels}}: ({term.match})")
+                read += term.count
+            for n in rows:
+                scores[n] = scores.get(n, 0) + weight
+        return scores, bool(admitted)
 
-        Those that have all of the words beat the rest, so if there are plenty, the rest need not be scored.
-        """
-        scored = self.affordable(self.common, SCORED_POSTINGS)
-        found = self.with_most_words(len(scored), unless)
-        best = f"ORDER BY 2 DESC, 1 DESC LIMIT {self.pool * 2}"
-        searches = [(scored, best)] if scored and len(found) < self.pool else []
-        for first, last in self.query.spans(self.index.value("SELECT max(n) FROM entries") >> DAY_SHIFT):
-            low, high = (row << PASSAGE_BITS for row in rows_of_days(first, last))
-            searches.append((self.common, f"AND rowid >= {low} AND rowid <= {high} {best}"))
-        for terms, ending in searches:
-            for row, score in self.match(f"rowid, {BM25} / 1.7", f"({' OR '.join(terms)}){unless}", ending):
-                found[row] = max(score, found.get(row, 0))
-        return found
+    def shortlist(self, rough: dict[int, float], length: int) -> set[int]:
+        """The best candidates, and those that may borrow from the very best."""
+        if self.query.days or self.closeness or self.query.wants_recent:
+            rough = {n: score * self.favour(n) for n, score in rough.items()}
+        best = sorted(sorted(rough, reverse=True), key=rough.__getitem__, reverse=True)[: max(length, SHORTLIST)]
+        borrowers = {n + offset for n in best[: SHORTLIST // 5] for offset in BORROWING}
+        return {*best, *(borrowers & rough.keys())}
 
-    def with_most_words(self, scored: int, unless: str) -> dict[int, float]:
-        """The newest passages that have all common words, or else the rarer half, or one more than can be scored."""
-        found: dict[int, float] = {}
-        count = len(self.common)
-        for length in sorted({count, max((count + 1) // 2, scored + 1), scored + 1}, reverse=True):
-            if length <= count and len(found) < self.pool and (length > 1 or not scored):
-                terms = self.common[:length]
-                score = sum(map(self.rarity, terms))
-                for row in self.matching_rows(f"({' AND '.join(terms)}){unless}", f"ORDER BY 1 DESC LIMIT {self.pool}"):
-                    found.setdefault(row, score)
-        return found
 
-    def add(self, scores: dict[int, float]) -> None:
-        """A term counts once in an entry, and once in a day, where it is at its best."""
-        rising = sorted(scores, key=scores.__getitem__)
-        by_entry = {row >> PASSAGE_BITS: scores[row] for row in rising}
-        self.by_term.append(by_entry)
-        add_scores(self.passages, scores)
-        add_scores(self.entries, by_entry)
-        add_scores(self.days, {row >> (PASSAGE_BITS + DAY_SHIFT): scores[row] for row in rising})
+class Scoring:
+    """The full scores of a shortlist, from where and how often each entry has each term."""
 
-    def estimate(self) -> int:
-        """How many entries match. With common words it is an estimate, since counting would cost more than ranking."""
-        missed = 1.0
-        for count in self.counts.values():
-            missed *= 1 - count / self.total
-        return max(round(self.total * (1 - missed)) if self.common else 0, len(self.entries))
+    def __init__(self, ranking: Ranking, shortlist: set[int], candidates: Collection[int]) -> None:
+        self.ranking = ranking
+        self.scores = dict.fromkeys(shortlist, 0.0)
+        lenders = {n - offset for n in shortlist for offset in BORROWING if n - offset in candidates}
+        self.entries = ranking.index.by_rows(shortlist | lenders)
+        self.places = self.find_places()
 
-    def date_bonus(self, n: int) -> float:
-        return DATE_BONUS if n >> DAY_SHIFT in self.named_days else 1
+    def find_places(self) -> dict[Term, Places]:
+        """Where each word is in each entry. The store's table is read a whole word at a time, so for common words it
+        is quicker to index these few entries again. For long entries that would cost 35 ms. The answer is the same."""
+        terms = self.ranking.weights
+        if MATCH_COST * sum(term.count for term in terms) < sum(len(entry.text) for entry in self.entries.values()):
+            return {term: term.places(self.ranking.index.db, f"doc IN {sql_list(self.entries)}") for term in terms}
+        db = scratch_search((n, *search_columns(entry)) for n, entry in self.entries.items())
+        places = {term: term.places(db, "1") for term in terms}
+        db.close()
+        return places
 
-    def shortlist(self) -> list[int]:
-        """The entries whose text is worth reading for a final score."""
-        rough = {}
-        for n, score in self.entries.items():
-            nearby = self.days[n >> DAY_SHIFT] + self.entries.get(n - 1, 0)
-            rough[n] = (score + DAY_SHARE * nearby) * self.date_bonus(n)
-        return sorted(sorted(rough, reverse=True), key=rough.__getitem__, reverse=True)[: self.pool]
+    def strength(self, n: int, places: set[tuple[str, int]]) -> float:
+        """How much an entry is about a word: BM25, and more if the word is in the headline or the labels."""
+        columns = [column for column, _ in places]
+        in_labels = "labels" in columns
+        count = len(columns) - columns.count("labels") + in_labels  # many files of one folder count once
+        length = min(max(len(self.entries[n].text), LEAST_LENGTH), MOST_LENGTH) / self.ranking.usual_length
+        bm25 = count * (SATURATION + 1) / (count + SATURATION * (1 - LENGTH_SHARE + LENGTH_SHARE * length))
+        return bm25 + (HEADLINE_BONUS if "headline" in columns else 0) + (LABEL_BONUS if in_labels else 0)
 
-    def score(self, n: int, text: str, weight: int) -> tuple[float, int, str]:
-        """An entry's final score, its row number, and its best passage."""
-        row = self.best_passage[n]
-        passages = split_passages(text)
-        passage = passages[min(row % 2**PASSAGE_BITS, len(passages) - 1)]
-        fade = min(1, SHORT_ENTRY / (len(text) or 1))
-        score = SCATTERED_SHARE * self.entries[n] + (1 - SCATTERED_SHARE) * self.passages[row]
-        for scores in self.by_term:
-            borrowed = max(fade * share * scores.get(n + offset, 0) for offset, share in BORROWING)
-            score += max(borrowed - scores.get(n, 0), 0)
-        score += DAY_SHARE * fade * (self.days[n >> DAY_SHIFT] - self.entries[n])
-        importance = 0.88 + 0.04 * weight
-        return score * self.date_bonus(n) * importance * wording_bonus(self.query, text, passage), n, passage
+    def add_word(self, found: Places, weight: float) -> None:
+        """A short entry is read with its neighbours of the same day, and borrows a word that it lacks."""
+        strengths = {n: self.strength(n, found[n]) for n in found.keys() & self.scores.keys()}
+        lacking = self.scores.keys() - found.keys()
+        for offset, share in BORROWING.items():
+            for n in lacking.intersection(lender + offset for lender in found):
+                fade = (SHORT_ENTRY / max(len(self.entries[n].text), SHORT_ENTRY)) ** 2
+                strengths[n] = max(strengths.get(n, 0), fade * share)
+        for n, strength in strengths.items():
+            self.scores[n] += weight * strength
+
+    def add_pair(self, one: Term, other: Term) -> None:
+        """Two words that follow each other in the query do so in the entry, with few words between."""
+        firsts = self.places.get(one, {})
+        seconds = self.places.get(other, {})
+        for n in firsts.keys() & seconds.keys() & self.scores.keys():
+            if any((column, at + gap) in seconds[n] for column, at in firsts[n] for gap in range(1, PAIR_GAP + 1)):
+                self.scores[n] += PAIR_BONUS * (self.ranking.weights[one] + self.ranking.weights[other]) / 2
+
+    def add_phrase(self, phrase: str, weight: float) -> None:
+        """A phrase counts only where it is spelt as in the query."""
+        for n in self.scores:
+            text = without_accents(self.entries[n].text).lower()
+            if phrase in text and stands_alone(phrase, text):
+                self.scores[n] += weight
+
+    def standing(self, n: int) -> float:
+        """The factor for an entry that is important, that opens with a query word, or that only asks."""
+        factor = 0.88 + 0.04 * entry_weight(self.entries[n])
+        if any(("headline", 0) in found[n] for found in self.places.values() if n in found):
+            factor *= OPENING_FACTOR
+        if self.entries[n].text.endswith("?"):
+            factor *= ASKING_FACTOR
+        return factor
+
+    def best_first(self) -> list[int]:
+        """A tie goes to the newer entry."""
+        for term, weight in self.ranking.weights.items():
+            if term.stems:
+                self.add_word(self.places[term], weight)
+            else:
+                self.add_phrase(term.spelling, weight)
+        for one, other in unique(zip(self.ranking.sequence, self.ranking.sequence[1:])):
+            self.add_pair(one, other)
+        final = {n: score * self.ranking.favour(n) * self.standing(n) for n, score in self.scores.items()}
+        return sorted(final, key=lambda n: (final[n], n), reverse=True)
 
 
 # ======================================================================================================================
-# Search: filters, exact search, and what a hit shows
+# Search: filters, and the entries that match a question, a pattern or some files
 # ======================================================================================================================
 
 
 PATTERN_SECONDS = 10
 MOST_COUNTED = 10_000
-LAST_SEARCHED_DAY = 2**21 - 2  # beyond it, a passage's row number would not fit
-
-if TYPE_CHECKING:
-
-    class Fact(TypedDict, total=False):
-        """A hit, as `recall` gives it."""
-
-        id: str
-        date: str
-        text: str
-        cut: int  # bytes of the entry that are not in `text`
-        type: str
-        tags: list[str]
-        entities: list[str]
-        actor: str
-        confidence: int
-        replaces: str  # the id of the entry that matched, if this one corrects it
-        task: str
-        status: str
-
-    class Found(TypedDict, total=False):
-        facts: list[Fact]
-        more: int
-        more_is_estimate: bool
+LASTING_TYPES = ("fact", "skill", "decision", "correction")
 
 
 class Matches(Record):
-    best: list[tuple[int, str]]  # the row number of each, and its passage
+    rows: list[int]  # the best first
     total: int
-    is_estimate: bool = False
+    is_partial: bool = False  # there may be more than `total`
 
 
 class Filters:
@@ -4935,59 +5121,53 @@ class Filters:
         since: str = "",
         until: str = "",
     ) -> None:
-        self.rows = searched_rows(since, until)
-        self.is_dated = bool(since or until)
+        first = call.day(since or FIRST_DAY)
+        last = call.day(until or LAST_DAY)
+        if first > last:
+            raise Refusal("since is later than until, so nothing can match. Swap them.")
+        self.rows = rows_of_days(day_number(first), day_number(last))
         self.types = [choose(kind, SEARCHED_TYPES, "type") for kind in type]
         self.is_narrow = bool(tags or entities or (self.types and "note" not in self.types))
         self.oldest_episode, _ = rows_of_days(day_number(call.today) - call.store.settings["episode_days"], 0)
-        self.conditions = [
-            "n BETWEEN {} AND {}".format(*self.rows),
-            of_type(*self.types or SEARCHED_TYPES),
-            f"(type != 'episode' OR n >= {self.oldest_episode})",
-        ]
+        self.condition = (
+            f"n BETWEEN {self.rows[0]} AND {self.rows[1]} AND {of_type(*self.types or SEARCHED_TYPES)}"
+            f" AND (type != 'episode' OR n >= {self.oldest_episode})"
+        )
         self.values: list[str] = []
         self.require_mark("tag", tags)
         self.require_mark("entity", entities)
         if actor:
-            self.conditions.append("+actor = ?")  # the index would slow a scan
+            self.condition += " AND +actor = ?"  # the index would slow a scan
             self.values.append(name_key(actor))
-        self.condition = " AND ".join(self.conditions)
 
     def require_mark(self, kind: str, names: Sequence[str]) -> None:
         if names:
-            self.conditions.append(
-                f"n IN (SELECT n FROM marks WHERE kind = '{kind}' AND value IN {placeholders(names)})"
+            self.condition += (
+                f" AND n IN (SELECT n FROM marks WHERE kind = '{kind}' AND value IN {placeholders(names)})"
             )
             self.values += map(name_key, names)
 
     def allows(self, index: Index, entry: Entry) -> bool:
         return bool(index.value(f"SELECT 1 FROM entries WHERE id = ? AND {self.condition}", entry.id, *self.values))
 
-    def on_passages(self, index: Index) -> tuple[str, list[str]]:
+    def on_search_table(self, index: Index) -> tuple[str, list[str]]:
         """The same choice as a condition on the full-text table, with its values.
 
         A narrow choice is listed beforehand, which halves a search by tag. Notes and an actor's entries may be nearly
         all, so for them it is the unwanted types that are listed.
         """
-        only = "AND rowid BETWEEN {} AND {}".format(*(n << PASSAGE_BITS for n in self.rows)) if self.is_dated else ""
-        entry = f"search.rowid >> {PASSAGE_BITS}"
+        only = f"rowid BETWEEN {self.rows[0]} AND {self.rows[1]}"
         if self.is_narrow:
             list_entries(index, [self.condition], self.values)
-            return f"{only} AND {entry} IN listed", []
+            return f"{only} AND +rowid IN listed", []
         unwanted = [of_type(kind) for kind in SEARCHED_TYPES if self.types and kind not in self.types]
         if list_entries(index, [*unwanted, f"{of_type('episode')} AND +n < {self.oldest_episode}"], []):
-            only += f" AND {entry} NOT IN listed"
+            only += " AND +rowid NOT IN listed"
         if self.values:
-            only += f" AND EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_actor WHERE actor = ? AND n = {entry})"
+            only += (
+                " AND EXISTS (SELECT 1 FROM entries INDEXED BY entries_by_actor WHERE actor = ? AND n = search.rowid)"
+            )
         return only, self.values
-
-
-def searched_rows(since: str, until: str) -> tuple[int, int]:
-    first = parse_day(since or FIRST_DAY)
-    last = parse_day(until or LAST_DAY)
-    if first > last:
-        raise Refusal("since is later than until, so nothing can match. Swap them.")
-    return rows_of_days(min(day_number(first), LAST_SEARCHED_DAY), min(day_number(last), LAST_SEARCHED_DAY))
 
 
 def list_entries(index: Index, conditions: list[str], values: list[str]) -> bool:
@@ -4999,15 +5179,46 @@ def list_entries(index: Index, conditions: list[str], values: list[str]) -> bool
     return bool(index.value("SELECT 1 FROM listed LIMIT 1"))
 
 
-def ranked_matches(index: Index, query: Query, filters: Filters, pool: int) -> Matches:
+def ranked_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
     index.catch_up_search()
-    ranking = Ranking(index, query, *filters.on_passages(index), pool)
-    rows = index.rows(f"SELECT n, text, weight FROM entries WHERE n IN {sql_list(ranking.shortlist())}")
-    scored = sorted((ranking.score(*row) for row in rows), reverse=True)
-    return Matches([(n, passage) for _, n, passage in scored], ranking.estimate(), bool(ranking.common))
+    only, values = filters.on_search_table(index)
+
+    def matches(expression: str) -> list[int]:
+        select = f"SELECT group_concat(rowid) FROM search WHERE search MATCH ? AND {only}"  # twice as quick as rows
+        rows: list[int] = json.loads(f"[{index.value(select, expression, *values) or ''}]")
+        return rows
+
+    ranking = Ranking(index, query)
+    rough, is_partial = ranking.candidates(matches)
+    return Matches(Scoring(ranking, ranking.shortlist(rough, length), rough).best_first(), len(rough), is_partial)
 
 
-def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, pool: int) -> Matches:
+def listed_matches(index: Index, filters: Filters, length: int, condition: str = "1", order: str = "n DESC") -> Matches:
+    matching = f"FROM entries WHERE {condition} AND {filters.condition}"
+    rows = [n for (n,) in index.rows(f"SELECT n {matching} ORDER BY {order} LIMIT {length}", *filters.values)]
+    if len(rows) < length:
+        return Matches(rows, len(rows))
+    most = max(MOST_COUNTED, length + 1)
+    total = index.value(f"SELECT count(*) FROM (SELECT 1 {matching} LIMIT {most})", *filters.values)
+    return Matches(rows, total, total == most)
+
+
+def dated_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
+    """For a short question about some days. If none of their entries has its words, they lead all the same."""
+    ranked = ranked_matches(index, query, filters, length)
+    late = range(query.days[0], query.days[-1] + DAYS_LATE + 1)
+    if query.words and any(n >> DAY_SHIFT in late for n in ranked.rows):
+        in_time = sorted(ranked.rows, key=lambda n: n >> DAY_SHIFT not in late)
+        return Matches(in_time, ranked.total, ranked.is_partial)
+    first, last = rows_of_days(query.days[0], query.days[-1])
+    order = f"type IN {sql_list(DIARY_TYPES)} DESC, weight DESC, n DESC"
+    listed = listed_matches(index, filters, length, f"n BETWEEN {first} AND {last}", order)
+    rows = unique(listed.rows + ranked.rows)
+    repeats = len(listed.rows) + len(ranked.rows) - len(rows)
+    return Matches(rows, listed.total + ranked.total - repeats, listed.is_partial or ranked.is_partial)
+
+
+def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, length: int) -> Matches:
     """Newest first. A pattern that backtracks without end is stopped."""
     import signal
 
@@ -5020,24 +5231,111 @@ def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, pool
         search = pattern.search
         rows = index.stream(f"SELECT n, text FROM entries WHERE {filters.condition} ORDER BY n", *filters.values)
         found = [n for n, text in rows if search(text)]
-        best = []
-        for n, text in index.rows(f"SELECT n, text FROM entries WHERE n IN {sql_list(found[-pool:])} ORDER BY n DESC"):
-            hit = search(text)
-            start = max(hit.start() - 100, 0) if hit and len(text) > PASSAGE else 0
-            best.append((n, text[start : start + PASSAGE]))
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, handler)
-    return Matches(best, len(found))
+    return Matches(found[::-1][:length], len(found))
 
 
-def newest_matches(index: Index, filters: Filters, pool: int) -> Matches:
-    matching = f"FROM entries WHERE {filters.condition}"
-    rows = index.rows(f"SELECT n, text {matching} ORDER BY n DESC LIMIT {pool}", *filters.values)
-    total = len(rows)
-    if total == pool:
-        total = index.value(f"SELECT count(*) FROM (SELECT 1 {matching} LIMIT {MOST_COUNTED})", *filters.values)
-    return Matches([(n, text[: PASSAGE * 2]) for n, text in rows], total, total == MOST_COUNTED)
+def find_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
+    """At least `length` entries, if so many match."""
+    if query.pattern:
+        return exact_matches(index, query.pattern, filters, length)
+    if query.days and query.is_short:
+        return dated_matches(index, query, filters, length)
+    if query.words:
+        return ranked_matches(index, query, filters, length)
+    if query.files:
+        about = sql_list({n for path in query.files for n in index.rows_about(path)})
+        return listed_matches(
+            index, filters, length, f"n IN {about}", f"type IN {sql_list(LASTING_TYPES)} DESC, n DESC"
+        )
+    return listed_matches(index, filters, length)
+
+
+# ======================================================================================================================
+# Hits: what a match shows, and whether it may no longer be true
+# ======================================================================================================================
+
+
+PASSAGE = 500  # characters, give or take half
+PASSAGE_ENDS = ("\n\n", "\n", ". ", "。", " ")  # the best first
+CHANGE_WORDS = frozenset("moved changed switched replaced renamed migrated raised lowered now longer instead".split())
+
+if TYPE_CHECKING:
+
+    class Fact(TypedDict, total=False):
+        """A hit, as `recall` gives it."""
+
+        id: str
+        date: str
+        text: str
+        cut: int  # bytes of the entry that are not in `text`
+        type: str
+        tags: list[str]
+        entities: list[str]
+        files: list[str]
+        actor: str
+        confidence: int
+        replaces: str  # the id of the entry that matched, if this one corrects it
+        task: str
+        status: str
+        replaced_by: dict[str, str]  # the current state or context, if this is an earlier one
+        later: dict[str, str]  # a later hit that may have changed what this one says
+        gone: list[str]  # files of this one that the project no longer has
+
+    class Found(TypedDict, total=False):
+        facts: list[Fact]
+        more: int
+        more_is_estimate: bool
+
+
+def split_passages(text: str) -> list[str]:
+    """A long text in pieces that end with a paragraph, a line, a sentence or a word."""
+    passages: list[str] = []
+    start = 0
+    while len(text) - start > PASSAGE * 3 // 2:
+        for gap in PASSAGE_ENDS:
+            if end := text.rfind(gap, start + PASSAGE * 2 // 3, start + PASSAGE * 4 // 3) + 1:
+                passages.append(text[start:end])
+                start = end
+                break
+        else:  # a cut inside a word is overlapped
+            passages.append(text[start : start + PASSAGE + 80])
+            start += PASSAGE
+    return [*passages, text[start:]]
+
+
+def best_passage(text: str, query: Query) -> tuple[str, int]:
+    """The piece of a text with the most of what was asked for, and where that starts in it. A word counts for less
+    the more pieces have it."""
+    if query.pattern and (match := query.pattern.search(text)):
+        start = max(match.start() - 100, 0)
+        return text[start : start + PASSAGE], match.start() - start
+    passages = split_passages(text)
+    lowered = [without_accents(passage).lower() for passage in passages]
+    scores = [0.0] * len(passages)
+    needles = unique([*query.phrases, *(word_start(word) or stem(word) for word in query.words)])
+    for needle in needles:
+        holders = [at for at, passage in enumerate(lowered) if needle in passage]
+        for at in holders:
+            scores[at] += len(holders) ** -0.5
+    best = scores.index(max(scores))
+    return passages[best], next((lowered[best].index(needle) for needle in needles if needle in lowered[best]), 0)
+
+
+def hit_text(entry: Entry, query: Query, room: int) -> str:
+    """The entry whole if it fits, or else its headline and then the passage that matched."""
+    if size(entry.text) <= min(room, PASSAGE * 3 // 2):
+        return entry.text
+    passage, place = best_passage(entry.text, query)
+    if entry.text.startswith(passage) and size(passage[:place]) < room - 60:
+        return clip(passage.strip(), room)
+    title = headline(entry.text, min(160, room // 2))
+    room -= size(title) + len(" … ".encode())
+    if size(passage[:place]) > room - 60:
+        passage = passage[max(place - 20, 0) :]
+    return f"{title} … {clip(passage.strip(), room)}"
 
 
 def replacement(index: Index, entry: Entry) -> Entry:
@@ -5049,29 +5347,19 @@ def replacement(index: Index, entry: Entry) -> Entry:
     return entry
 
 
-def fit_passage(entry: Entry, passage: str, needles: Sequence[str], room: int) -> str:
-    """As much of a passage as fits, from just before the first word that matched."""
-    if passage == entry.text and size(passage) <= room:
-        return passage
-    lower = passage.lower()
-    place = next((lower.index(needle) for needle in needles if needle in lower), 0)
-    start = max(place - 20, 0) if size(passage[:place]) > room - 60 else 0
-    return clip(passage[start:].strip(), room)
+class Hit(Record):
+    entry: Entry
+    matched: Entry  # the same, or one that it corrects
+    task: Task | None
 
 
-def fact_for(index: Index, entry: Entry, text: str) -> Fact | None:
-    """An entry as a hit that shows `text` of it. Nothing, if it was redacted or its task was deleted."""
+def hit_for(index: Index, matched: Entry, filters: Filters) -> Hit | None:
+    """A corrected entry leads to its correction. Nothing, if that is redacted, filtered out, or of a deleted task."""
+    entry = replacement(index, matched)
     task = task_by_key(index, task_key(entry)) if entry.type == "task" else None
     if entry.redacted or (task and task.get("deleted_at")):
         return None
-    labels: Any = pick(entry.fields, "tags", "entities", "actor", "confidence")
-    fact: Fact = {"id": entry.id, "date": entry.day, "text": text, "type": entry.type}
-    fact.update(labels)
-    if text != entry.text:
-        fact["cut"] = max(size(entry.text) - size(text), 1)
-    if task:
-        fact.update({"task": task["id"], "status": task["status"]})
-    return fact
+    return Hit(entry, matched, task) if entry is matched or filters.allows(index, entry) else None
 
 
 def subject_of(entry: Entry) -> str:
@@ -5081,38 +5369,85 @@ def subject_of(entry: Entry) -> str:
     return task_key(entry) if entry.type in FIELDS_OF else entry.id
 
 
-def find_matches(index: Index, wanted: str | re.Pattern[str], filters: Filters, pool: int) -> tuple[Matches, list[str]]:
-    """The matches, and the words to look for in a passage that is too long to show."""
-    if not isinstance(wanted, str):
-        return exact_matches(index, wanted, filters, pool), []
-    if not wanted.strip():
-        return newest_matches(index, filters, pool), []
-    query = Query(wanted)
-    if query.terms:
-        return ranked_matches(index, query, filters, pool), query.needles
-    return exact_matches(index, re.compile(re.escape(wanted.strip())), filters, pool), []
+def find_hits(index: Index, query: Query, filters: Filters, limit: int) -> tuple[list[Hit], Matches]:
+    """The hits, and the matches that are left over. Many matches may make one hit, so more are fetched as needed."""
+    length = limit * 2 + 40
+    while True:
+        matches = find_matches(index, query, filters, length)
+        hits: dict[str, Hit] = {}
+        for used, matched in enumerate(index.in_order(matches.rows), 1):
+            if subject_of(matched) not in hits and (hit := hit_for(index, matched, filters)):
+                hits.setdefault(subject_of(hit.entry), hit)
+            if len(hits) == limit:
+                return list(hits.values()), Matches([], matches.total - used, matches.is_partial)
+        if len(matches.rows) >= matches.total:
+            return list(hits.values()), Matches([], 0, matches.is_partial)
+        length = max(length, len(matches.rows)) * 5
 
 
-def search_facts(memory: Memory, wanted: str | re.Pattern[str], filters: Filters, limit: int, room: int) -> Found:
-    """The hits for a question or a pattern, each at most `room` bytes. A corrected entry leads to its correction."""
-    index = memory.index
-    matches, needles = find_matches(index, wanted, filters, pool=limit * 2 + 40)
-    facts: dict[str, Fact] = {}
-    more = matches.total
-    for n, passage in matches.best:
-        if len(facts) == limit:
-            break
-        more -= 1
-        (matched,) = index.entries("n = ?", n)
-        entry = replacement(index, matched)
-        is_corrected = entry is not matched
-        fact = fact_for(index, entry, fit_passage(entry, entry.text if is_corrected else passage, needles, room))
-        if fact and not is_corrected:
-            facts.setdefault(subject_of(entry), fact)
-        elif fact and filters.allows(index, entry):
-            facts.setdefault(subject_of(entry), {**fact, "replaces": matched.id})
-    found: Found = {"facts": list(facts.values()), "more": more}
-    return {**found, "more_is_estimate": True} if matches.is_estimate else found
+def brief(entry: Entry) -> dict[str, str]:
+    return {"id": entry.id, "date": entry.day, "text": headline(entry.text, 100)}
+
+
+def may_outdate(later: Entry, entry: Entry, query: Query) -> bool:
+    """Whether a later entry has the same two or more of the query's words, and tells of a change or is a rival fact."""
+    shared = key_words(headline(entry.text)).intersection(map(stem, query.words))
+    if later.instant <= entry.instant or len(shared) < 2 or not shared <= key_words(headline(later.text)):
+        return False
+    return {entry.type, later.type} == {"fact"} or not CHANGE_WORDS.isdisjoint(words_of(headline(later.text)))
+
+
+def fact_for(index: Index, hit: Hit, others: list[Hit], query: Query, room: int) -> Fact:
+    entry = hit.entry
+    labels: Any = pick(entry.record(), "tags", "entities", "files", "actor", "confidence")
+    fact: Fact = {"id": entry.id, "date": entry.day, "text": hit_text(entry, query, room), "type": entry.type}
+    fact.update(labels)
+    if fact["text"] != entry.text:
+        fact["cut"] = max(size(entry.text) - size(fact["text"]), 1)
+    if hit.matched is not entry:
+        fact["replaces"] = hit.matched.id
+    if hit.task:
+        fact.update({"task": hit.task["id"], "status": hit.task["status"]})
+    elif entry.type in ("state", "context"):
+        current = index.latest(entry.type, standing=True)
+        if current and current.id != entry.id:
+            fact["replaced_by"] = brief(current)
+    elif later := [other.entry for other in others if query.is_short and may_outdate(other.entry, entry, query)]:
+        fact["later"] = brief(max(later, key=lambda one: one.instant))
+    return fact
+
+
+def search_facts(memory: Memory, query: Query, filters: Filters, limit: int, room: int) -> tuple[Found, list[Entry]]:
+    """The hits for a query, each at most `room` bytes, and their entries."""
+    hits, rest = find_hits(
+        memory.index, query, filters, max(limit, 10)
+    )  # so that a later one is seen, though not shown
+    facts = [fact_for(memory.index, hit, hits[:10], query, room) for hit in hits[:limit]]
+    found: Found = {"facts": facts, "more": rest.total + len(hits[limit:])}
+    if rest.is_partial:
+        found["more_is_estimate"] = True
+    return found, [hit.entry for hit in hits[:limit]]
+
+
+def is_project_path(path: str) -> bool:
+    """Whether a mention surely means a file of the project: src/a.py does, but not a.py, /etc/a.conf or a.org/b.js."""
+    return bool(re.fullmatch(r"\.?[\w-]+(?:/[\w.@+-]+)+\.[A-Za-z]\w{0,7}", path))
+
+
+def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry]) -> None:
+    """A text may give only the end of a path, so before one is called gone, git is asked for a file that ends so."""
+    mentions = [list(filter(is_project_path, mentioned_paths(entry)))[:20] for entry in entries]
+    missing = {path for paths in mentions for path in paths if not os.path.lexists(os.path.join(top, path))}
+    if missing:
+        try:
+            tracked = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=1).split("\0")
+        except Busy:
+            return
+        missing -= {path for path in missing for file in tracked if file.endswith("/" + path)}
+    for fact, entry, paths in zip(facts, entries, mentions):
+        deleted = [path for path in entry.files if not os.path.lexists(os.path.join(top, path))]
+        if gone := unique([*filter(missing.__contains__, paths), *deleted]):
+            fact["gone"] = gone
 
 
 # ======================================================================================================================
@@ -5575,7 +5910,8 @@ def propose_merge(call: Call, route: Route | None, group: list[Rule]) -> Candida
 
 
 def recent_episodes(call: Call) -> list[Fact]:
-    return search_facts(call.memory, "", Filters(call, type=["episode"]), limit=200, room=600)["facts"]
+    found, _ = search_facts(call.memory, Query("", call.today), Filters(call, type=["episode"]), limit=200, room=600)
+    return found["facts"]
 
 
 def propose_lessons(call: Call, route: Route) -> Iterator[Candidate]:
@@ -5653,7 +5989,7 @@ FILTER_PARAMS = (
     Param("--entity --entities", "only entries about any of these", "list"),
     Param("--type", "only these types", "list"),
     Param("--actor", "only this actor's entries"),
-    Param("--since", "the first day, YYYY-MM-DD"),
+    Param("--since", "the first day: YYYY-MM-DD, today, yesterday or 7d"),
     Param("--until", "the last day"),
 )
 
@@ -5672,13 +6008,26 @@ def show_fact(fact: Fact) -> str:
         labels.append(f"replaces {fact['replaces']}")
     label = f" ({clip(', '.join(labels), 80)})" if labels else ""
     cut = f" (+{fact['cut']:,} bytes)" if "cut" in fact else ""
-    return one_line(f"{fact['id']} {fact['date']}{label} {fact['text']}{cut}")
+    return one_line(f"{fact['id']} {fact['date']}{label} {fact['text']}{cut} {doubts(fact)}")
+
+
+def doubts(fact: Fact) -> str:
+    """Why a fact may no longer be true."""
+    notes = []
+    if "replaced_by" in fact:
+        notes.append("[replaced; since {date} it is: {text}]".format(**fact["replaced_by"]))
+    if "later" in fact:
+        notes.append("[see the later {id} of {date}: {text}]".format(**fact["later"]))
+    if gone := fact.get("gone"):
+        rest = f" and {len(gone) - 2:,} more" if len(gone) > 2 else ""
+        notes.append(f"[file gone: {clip(', '.join(gone[:2]), 100)}{rest}]")
+    return " ".join(notes)
 
 
 def next_steps(call: Call, found: Found) -> list[str]:
     steps = []
     if found["more"]:
-        about = "about " if "more_is_estimate" in found else ""
+        about = "at least " if "more_is_estimate" in found else ""
         steps.append(f"{about}{found['more']:,} more: add words or filters, or raise --limit")
     if cut := [fact for fact in found["facts"] if "cut" in fact]:
         steps.append(f"in full: {call.command} show {cut[0]['id']}")
@@ -5706,7 +6055,9 @@ def objects_named(memory: Memory, query: str, entities: Sequence[str]) -> list[s
 def recalled_rules(call: Call, query: str, filters: Data, all_wanted: bool, budget: Budget) -> Constraints:
     """The rules about an object that the search names always come. The others come if they are wanted."""
     objects = objects_named(call.memory, query, filters.get("entities", ()))
-    applying = current_rules(call, filters.get("tags", ()), objects) if all_wanted or objects else Applying([], {})
+    applying = (
+        current_rules(call, filters.get("tags", ()), objects, query) if all_wanted or objects else Applying([], {})
+    )
     if not all_wanted:
         applying = Applying([rule for rule in applying.rules if rule["scope"] in objects], {})
     constraints = fit_constraints(applying, budget)
@@ -5728,6 +6079,15 @@ def compile_pattern(call: Call, text: str) -> re.Pattern[str]:
         return re.compile(re.escape(text))
 
 
+def read_query(call: Call, text: str, files: Sequence[str], is_pattern: bool) -> Query:
+    if len(text) > QUERY_LIMIT:
+        raise Refusal(f"The query is over {QUERY_LIMIT:,} characters. Ask in a sentence or two.")
+    if is_pattern and text.strip():
+        call.note_unused(non_empty(files=files), "A pattern's matches are not ranked.")
+        return Query("", call.today, pattern=compile_pattern(call, text))
+    return Query(text, call.today, call.project_paths(files))
+
+
 def merge_filters(call: Call, nested: Data, flags: Data) -> Data:
     """The filters that came as an object, and those that came one by one."""
     given, unknown = sort_arguments(FILTER_PARAMS, nested)
@@ -5742,6 +6102,7 @@ def merge_filters(call: Call, nested: Data, flags: Data) -> Data:
     show_recall,
     Param("query?", "a question in plain words; with none, the newest entries", "text"),
     *FILTER_PARAMS,
+    Param("--file --files", "favour entries about these files; with no query, list them", "list"),
     Param("--limit", "the most facts to give (default 10)", "int"),
     Param("--regex", "the query is a regular expression", "flag"),
     Param("--constraints", "give the rules that apply, first", "flag"),
@@ -5753,6 +6114,7 @@ def merge_filters(call: Call, nested: Data, flags: Data) -> Data:
 def recall(
     call: Call,
     query: str = "",
+    files: Sequence[str] = (),
     limit: int = 10,
     regex: bool = False,
     constraints: bool = False,
@@ -5762,14 +6124,14 @@ def recall(
     **flags: Any,
 ) -> Recalled:
     """Search the journal, best match first, and get the rules for a kind of work."""
-    if len(query) > QUERY_LIMIT:
-        raise Refusal(f"The query is over {QUERY_LIMIT:,} characters. Ask in a sentence or two.")
+    wanted = read_query(call, query, files, regex)
     call.note_unused(sorted(set(include) - {"constraints", "facts"}), "The sections are constraints and facts.")
     filters = merge_filters(call, flags.pop("filters", {}), flags)
     budget = Budget(PAGE_LINES - 8 - min(at_least(limit, 1, "limit"), 10), PAGE_BYTES - 9000)
     rules = recalled_rules(call, query, filters, constraints or "constraints" in include, budget)
-    wanted = compile_pattern(call, query) if regex and query.strip() else query
-    found = search_facts(call.memory, wanted, Filters(call, **filters), *room_for_facts(call, limit, budget))
+    found, entries = search_facts(call.memory, wanted, Filters(call, **filters), *room_for_facts(call, limit, budget))
+    if call.store.project:
+        mark_gone_files(call.store.project.top, found["facts"], entries)
     recalled: Recalled = {"constraints": rules, **found}  # type: ignore[typeddict-item]
     if answer and (derived := derive_answer(call, route, query, found["facts"])):
         recalled["answer"] = derived
@@ -5783,8 +6145,8 @@ def room_for_facts(call: Call, limit: int, left_by_rules: Budget) -> tuple[int, 
     if call.as_json:
         return min(limit, 1000), PASSAGE * 2
     room = left_by_rules.room + 5500
-    limit = min(limit, left_by_rules.lines + 10, room // 240)
-    return limit, min(room // limit - 130, PASSAGE * 2)
+    limit = min(limit, left_by_rules.lines + 10, room // 420)
+    return limit, min(room // limit - 310, PASSAGE * 2)  # the rest is for labels and doubts
 
 
 # ======================================================================================================================
@@ -6459,7 +6821,7 @@ def parse_link(call: Call, text: str) -> str:
 
 
 def correct(memory: Memory, entry: Entry, id: str, has_type: bool) -> None:
-    """Make `entry` replace another, whose type, tags and entities it takes unless it has its own."""
+    """Make `entry` replace another, whose type, tags, entities and files it takes unless it has its own."""
     old = memory.index.entry(id)
     if old.type not in (*DIARY_TYPES, "episode", *STANDING_TEXTS.values()):
         raise Refusal(f"{old.id} is a {old.type}, which cannot be superseded. Use the {old.type} or rule commands.")
@@ -6470,6 +6832,7 @@ def correct(memory: Memory, entry: Entry, id: str, has_type: bool) -> None:
     if entry.type == "episode" and old.type != "episode":
         raise Refusal(f"An episode expires, so it cannot replace a {old.type}. Leave out --type.")
     entry.fields = {**pick(old.fields, "tags", "entities"), **entry.fields}
+    entry.add_files([] if entry.files else old.files)
     replaced = [old]
     if same := standing_duplicate(memory, entry):  # it was stored before it was known to be a correction
         replaced.append(same)
@@ -6477,10 +6840,10 @@ def correct(memory: Memory, entry: Entry, id: str, has_type: bool) -> None:
 
 
 def standing_duplicate(memory: Memory, entry: Entry) -> Entry | None:
-    """The fact that already says this, with the same tags and entities."""
+    """The fact that already says this, with the same tags, entities and files."""
     words = text_key(mask(entry.text))
     for other in memory.index.find(mark=("says", checksum(words)), standing=True):
-        if text_key(other.text) == words and set(label_marks(entry)) <= set(label_marks(other)):
+        if text_key(other.text) == words and {*label_marks(entry), *entry.files} <= {*label_marks(other), *other.files}:
             return other
     return None
 
@@ -6488,7 +6851,8 @@ def standing_duplicate(memory: Memory, entry: Entry) -> Entry | None:
 def point_out_resemblance(call: Call, entry: Entry) -> None:
     text = mask(entry.text)
     try:
-        found = search_facts(call.memory, text[:300], Filters(call, type=STATED_TYPES), limit=5, room=PASSAGE * 2)
+        query = Query(text[:300], call.today)
+        found, _ = search_facts(call.memory, query, Filters(call, type=STATED_TYPES), limit=5, room=PASSAGE * 2)
     except Refusal:  # a Python that cannot search can still record
         return
     rivals = {fact["id"]: fact["text"] for fact in found["facts"]}
@@ -6521,10 +6885,11 @@ def show_added(call: Call, added: Recorded) -> str:
     WRITES,
     show_added,
     Param("text", "the entry; its first line is its headline", "text"),
-    Param("--date", "an earlier day, YYYY-MM-DD"),
+    Param("--date", "an earlier day: YYYY-MM-DD, yesterday or 7d"),
     Param("--type", "note, fact, skill, decision, correction or episode; constraint or preference proposes a rule"),
     TAGS,
     Param("--entity --entities", "what it is about, comma-separated", "list"),
+    Param("--file --files", "the files that it is about; a session's edits are added", "list"),
     Param("--importance", "from 1 to 5; the highest come first in their day's line", "int"),
     Param("--confidence", "how sure you are of it, from 1 to 5", "int"),
     Param("--reason", "why it is worth keeping"),
@@ -6537,9 +6902,11 @@ def add(call: Call, text: str, type: str = "", **flags: Any) -> Recorded:
     given = {name: value for name, value in flags.items() if value not in ("", [])}
     if kind in RULE_TYPES:
         return add_as_rule(call, text, RULE_TYPES[kind], given)
-    day = parse_day(flags["date"], call.today) if "date" in flags else ""
+    day = call.day(flags["date"], latest=call.today) if "date" in flags else ""
     links = [parse_link(call, link) for link in given.get("link", ())]
     entry = Entry(kind, text, {**pick(given, *ENTRY_FIELDS), **non_empty(links=links)}, day)
+    if "files" in given:
+        entry.add_files(call.project_paths(given["files"]))
     check_entry(entry)
     with call.memory.locked():
         if "supersedes" in given:
@@ -6579,7 +6946,9 @@ def show_entry(record: Data) -> str:
         if link.startswith("supersedes:"):
             words.append(link.replace("supersedes:", "SUPERSEDED by "))
     lines = [one_line(" ".join(words)), indent(record["text"])]
-    for name, value in pick(record, "entities", "importance", "confidence", "reason", "links", "linked_from").items():
+    for name, value in pick(
+        record, "entities", "files", "importance", "confidence", "reason", "links", "linked_from"
+    ).items():
         lines.append(one_line(f"({name.replace('_', ' ')}: {', '.join(map(str, as_list(value)))})"))
     return "\n".join(lines)
 
@@ -6601,12 +6970,15 @@ def named_entries(call: Call, what: str) -> list[Entry]:
     "show",
     READS,
     lambda call, data: "\n\n".join(map(show_entry, data["entries"])) or "Nothing is recorded there.",
-    Param("what", "an entry's id, a day, or days as A..B"),
+    Param("what", "an entry's id, a day such as yesterday, or days as A..B"),
 )
 def show_entries(call: Call, what: str) -> Data:
     """Entries in full, with their links."""
-    entries = named_entries(call, what)
-    days = {entry.day for entry in entries} | {what}
+    spelt_out = spell_out_days(what, call.today)
+    if spelt_out != what and what[:1].isdecimal() and ".." not in what:
+        call.notify(f"That is one day, {spelt_out}. For all days since: {call.command} show {what}..today")
+    entries = named_entries(call, spelt_out)
+    days = {entry.day for entry in entries} | {spelt_out}
     for problem in call.memory.index.problems("journal"):
         if any(day in problem for day in days):
             call.notify(problem)
@@ -7277,7 +7649,7 @@ def vem_keys(top: str, names: list[str]) -> dict[str, str]:
 
 
 NESTING_LIMIT = 30
-RECORD_KEYS = ("id", "date", "time", "type", "text", "revises", "linked_from", *ENTRY_FIELDS)
+RECORD_KEYS = ("id", "date", "time", "type", "text", "files", "revises", "linked_from", *ENTRY_FIELDS)
 RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
 KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts")
 
@@ -7405,12 +7777,17 @@ class Spool:
             self.dates[date] = day
         return day, parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
 
+    def project_path(self, path: str) -> str:
+        return self.call.project_paths([path])[0] if os.path.isabs(path) else os.path.normpath(path)
+
     def parse(self, record: Data) -> Entry:
         if not (isinstance(record.get("date"), str) and isinstance(record.get("text"), str)):
             raise Refusal('It needs a "date" and a "text", both strings.')
         kind = choose(str(record.get("type") or "note"), RECORD_TYPES, "type")
         fields = record_fields(record) if len(record) > 2 else {}
         entry = Entry(kind, record["text"], fields, *self.moment(record), id="-")
+        if record.get("files"):
+            entry.add_files(map(self.project_path, parse_field("list", record["files"])))
         is_exported = is_id(record.get("id")) and "type" in record and ("time" in record or kind not in ENTRY_TYPES)
         if not is_exported:
             check_foreign(entry, self.today)
@@ -7685,7 +8062,7 @@ def exported_summaries(memory: Memory, first: str, last: str) -> list[Summary]:
 @operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
 def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
     """Every entry, summary and approved rule, as JSON Lines that import reads."""
-    first, last = parse_day(since), parse_day(until)
+    first, last = call.day(since), call.day(until)
     index = call.memory.index
     call.notices += index.problems("journal", "spine", "rules")
     day_files = index.day_files()
@@ -8965,6 +9342,8 @@ WORTH_RECORDING = 5  # tool calls, when no file was edited
 SLACK = 2 * SECOND  # between a transcript's times and the events themselves
 CLOSING_SECONDS = 0.3  # after this, a start leaves the other dead sessions to the next
 SLOW_GIT_SECONDS = 8
+QUICK_SECONDS = 0.6  # to wait for a lock or for git, while the agent waits for us
+MOST_FILES = 100  # of a session's, that an entry gets
 
 if TYPE_CHECKING:
 
@@ -9112,24 +9491,26 @@ class Session:
         private.hurry(self.call.memory.patience, self.call.memory.deadline)
         return private.run(lambda: has_any_mark(private, marks))
 
-    def last_recorded(self, recording: ToolCall | None) -> int:
+    def last_recorded(self, recordings: list[ToolCall]) -> int:
         """When this session last wrote an entry. Some shells and tool servers are not told the session's id, so
         failing that, it is the first entry that followed the session's call."""
         index = self.call.memory.index
         own = index.latest(mark=("session", self.id))
         last = min(own.instant, self.call.clock()) if own else 0
-        if last > self.state["since"] or not recording:
+        if last > self.state["since"] or not recordings:
             return last
-        start = max(recording.start - SLACK, self.state["since"])
-        for entry in reversed(index.find(*DIARY_TYPES, newest=True, limit=200)):
-            if entry.instant > start and ("session" not in entry.fields or recording.name.startswith("mcp")):
-                return entry.instant
+        entries = index.find(*DIARY_TYPES, newest=True, limit=200)
+        for recording in reversed(recordings):  # the last may be the one that is running now
+            start = max(recording.start - SLACK, self.state["since"])
+            for entry in reversed(entries):
+                if entry.instant > start and ("session" not in entry.fields or recording.name.startswith("mcp")):
+                    return entry.instant
         return last
 
     def unrecorded_calls(self, calls: list[ToolCall]) -> list[ToolCall]:
         """Those that came after the session's last entry. What was counted before that entry is dropped."""
         recordings = [call for call in calls if call.own_command in ("add", "finalize")]
-        last = self.last_recorded(recordings[-1] if recordings else None)
+        last = self.last_recorded(recordings)
         if last <= self.state["since"]:
             return calls
         self.state.update({"since": last, "calls": 0, "files": []})
@@ -9180,6 +9561,9 @@ class Session:
     def was_running(self, instant: int) -> bool:
         return any(start <= instant <= end for start, end in self.state["windows"])
 
+    def project_files(self) -> list[str]:
+        return [name for name in self.state["files"] if not os.path.isabs(name)][:MOST_FILES]
+
     def unrecorded(self) -> str:
         """The work that no entry describes, in words. Nothing, if there is too little."""
         files = self.state["files"]
@@ -9205,6 +9589,7 @@ class Session:
             text += f". Last reply: {state['reply']}"
         fields = non_empty(automatic=True, session=self.id, actor=state["actor"])
         entry = Entry("note", text, fields, *local_time(instant), id=fingerprint(self.id, str(state["since"])))
+        entry.add_files(self.project_files())
         with call.memory.locked():
             if not call.memory.index.get(entry.id):
                 write(call, [entry])
@@ -9229,6 +9614,23 @@ class Session:
             return True
         idle = self.call.clock() - self.last_active()
         return idle > (30 * DAY if running else DAY)  # after a month, the number may be another process's
+
+
+def session_files(call: Call) -> list[str]:
+    """What the caller's session has changed since its last entry, up to this moment. Nothing is saved."""
+    running = call.running_session()
+    if not running or not (call.session or is_inside(call.folder, running.folder)):
+        return []
+    reader = call.again()
+    reader.memory.hurry(QUICK_SECONDS, time.monotonic() + QUICK_SECONDS)
+
+    def look() -> list[str]:
+        session = Session(reader, running.id)
+        session.count_work(session.new_steps())
+        session.find_unseen_edits(QUICK_SECONDS)
+        return session.project_files()
+
+    return reader.memory.run(look)
 
 
 def has_any_mark(memory: Memory, marks: Iterable[str]) -> bool:
@@ -9341,7 +9743,6 @@ def make_launcher(call: Call, even_if_current: bool = False) -> None:
 
 PART_BYTES = 9700  # a hook may say 10,000, and each part has a heading
 SURE_BYTES = PART_BYTES - RULE_LIMIT - 100  # what a part holds at the least, when a long rule has to start the next
-HOOK_PATIENCE = 0.6  # seconds to wait for a lock, or for git
 NO_PAGE = "vardemem could not read its memory. Do not assume that it is empty."
 
 if TYPE_CHECKING:
@@ -9431,7 +9832,7 @@ class Hook:
         call = self.call
         event = EVENTS[self.event]
         call.follows_session = self.event != "start"
-        call.memory.hurry(HOOK_PATIENCE, time.monotonic() + event.indexing_seconds)
+        call.memory.hurry(QUICK_SECONDS, time.monotonic() + event.indexing_seconds)
         try:
             if not (call.named or call.store.project):
                 return {}
@@ -9504,7 +9905,7 @@ class Hook:
         state["started"] = state["started"] or call.clock()
         state["ended"] = 0
         session.save()
-        running = RunningSession(call.folder, call.named, call.store.root, state["pid"], state["machine"])
+        running = RunningSession(call.session, call.folder, call.named, call.store.root, state["pid"], state["machine"])
         replace_file(session_path(call.data_home, call.host, call.session), json.dumps(list(running)), sync=False)
         make_private_folder(call.store.writes)  # a sandbox can open only a folder that is there
         session.folder.save(SEEN, {name_key(call.actor): call.clock()})
@@ -9588,7 +9989,7 @@ class Hook:
         refusals = session.catch_up(
             self.text("last_assistant_message") or self.text("prompt_response"), self.text("prompt")
         )
-        session.find_unseen_edits(HOOK_PATIENCE)
+        session.find_unseen_edits(QUICK_SECONDS)
         text = ""
         if self.may_continue():
             told = [f"vardemem refused your vem_update block. {clip(refusal, 3000)}" for refusal in refusals[:3]]
@@ -9600,7 +10001,7 @@ class Hook:
 
     def stop(self) -> HookOutput:
         call = self.call
-        with self.lock(checksum(call.session), HOOK_PATIENCE):
+        with self.lock(checksum(call.session), QUICK_SECONDS):
             call.memory.run(call.memory.bring_in_pending)
             writes_before = call.memory.write_count
             text = call.memory.run(self.end_turn)
@@ -9618,7 +10019,7 @@ class Hook:
     def end_session(self) -> None:
         session = self.session()
         note_refusals(self.call, session.catch_up())
-        session.find_unseen_edits(HOOK_PATIENCE)
+        session.find_unseen_edits(QUICK_SECONDS)
         if session.state["windows"]:  # git is slow and the host will not wait, so the next start closes it
             session.state["ended"] = self.call.clock()
             session.save()
@@ -9626,7 +10027,7 @@ class Hook:
             session.close(self.call.clock())
 
     def end(self) -> HookOutput:
-        with self.lock(checksum(self.call.session), HOOK_PATIENCE):
+        with self.lock(checksum(self.call.session), QUICK_SECONDS):
             self.call.memory.run(self.call.memory.bring_in_pending)
             self.call.memory.run(self.end_session)
         return {}
@@ -10931,6 +11332,7 @@ def new_call(folder: str, given: Mapping[str, Any]) -> Call:
     environ = os.environ
     call = Call(folder, os.path.expanduser("~"), environ, lambda: time.time_ns() // 1000)
     call.names = names_in(environ)
+    call.changed_files = session_files
     for name, host in HOSTS.items():
         if any(map(environ.get, host.marks)):
             call.host = name

@@ -3,6 +3,8 @@
 import itertools
 import random
 import re
+import time
+import unicodedata
 
 import pytest
 from support import block, days_ago
@@ -35,6 +37,16 @@ NEAR_MISSES = [
         ("authent", "Authentication works"),
         ("to be or not to be", "To be, or not to be"),
         ("🎉", "Launched 🎉"),
+        ("user by id", "Renamed getUserById"),
+        ("getuserbyid", "Renamed getUserById"),
+        ("http server", "Replaced HTTPServer"),
+        ("9f3ab21", "Reverted 9f3ab21c77"),
+        ("9f3ab21c77", "Reverted 9f3ab21"),
+        ("резервная копия база", "Настроили резервное копирование базы"),
+        ("копия", "Настроили резервное копирование базы"),
+        ("배포", unicodedata.normalize("NFD", "내일 배포합니다")),
+        (unicodedata.normalize("NFD", "배포"), "내일 배포합니다"),
+        ("viet", "Translated into tiếng Việt"),
         ('"NEAR(', "Near the end"),
     ],
 )
@@ -129,7 +141,8 @@ def test_filters_combine(world):
 
 @pytest.mark.parametrize("rare", [2000, 5])
 def test_a_date_in_the_question_favours_its_days(world, monkeypatch, rare):
-    monkeypatch.setattr(vardemem, "RARE_POSTINGS", rare)
+    monkeypatch.setattr(vardemem, "CANDIDATE_LIMIT", rare)
+    world.shift = int(vardemem.instant_of("2026-01-15T12:00:00Z") / 10**6 - time.time())
     world.load({"date": "2025-12-20", "text": f"Deployed again and again, no. {at + 100}"} for at in range(200))
     world.load({"date": f"2025-{month:02}-10", "text": f"Deployed build {month}"} for month in range(1, 13))
     for question in ("what was deployed in March?", "deployed on 8 March 2025", "deployed 2025-03-10"):
@@ -147,7 +160,7 @@ def test_output_is_bounded_and_counts_the_rest(world):
 
 
 def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
-    monkeypatch.setattr(vardemem, "RARE_POSTINGS", 20)
+    monkeypatch.setattr(vardemem, "CANDIDATE_LIMIT", 20)
     records = [
         {"date": days_ago(at % 90), "text": f"{word} step {at}"}
         for at, word in enumerate(["alpha", "beta", "gamma"] * 200)
@@ -161,7 +174,7 @@ def test_a_needle_of_common_words_is_found_among_many(world, monkeypatch):
         ]
     )
     for limit in (30_000, 300, 50):
-        monkeypatch.setattr(vardemem, "SCORED_POSTINGS", limit)
+        monkeypatch.setattr(vardemem, "MATCH_LIMIT", limit)
         assert world.found("alpha beta gamma")[0] == "gamma beta alpha"
         assert world.found("beta quokka")[0] == "quokka beta"
         assert world.do("recall", query="alpha beta")["more_is_estimate"]

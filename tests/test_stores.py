@@ -304,7 +304,7 @@ def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypat
 
 @pytest.mark.parametrize("only", [{"actor": "sam"}, {"tags": "odd"}])
 def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch, only):
-    id, count = used.add("Work by another", **only), vardemem.Ranking.count
+    id, count = used.add("Work by another", **only), vardemem.Ranking.candidates
 
     def harm_then_count(ranking, term):
         monkeypatch.undo()
@@ -312,7 +312,7 @@ def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, mon
         count(ranking, term)
         pytest.fail("the harm went unnoticed")
 
-    monkeypatch.setattr(vardemem.Ranking, "count", harm_then_count)
+    monkeypatch.setattr(vardemem.Ranking, "candidates", harm_then_count)
     assert [fact["id"] for fact in used.do("recall", query="work", **only)["facts"]] == [id]
 
 

@@ -17,18 +17,19 @@ import Stemmer
 sys.path[:0] = [str(Path(__file__).resolve().parents[level]) for level in (1, 2)]
 from support import World  # noqa: E402
 
+COLUMNS = ("vardemem", "with files", "bm25s")
+
 
 def read_lines(path):
     return [json.loads(line) for line in path.open(encoding="utf-8")]
 
 
-def vardemem_top_ten(entries, questions, in_process):
-    with tempfile.TemporaryDirectory() as folder:
-        world = World(folder, folder)
-        world.load({**entry, "id": f"{line:012x}"} for line, entry in enumerate(entries))
-        for question in questions:
-            found = world.do("recall", query=question) if in_process else world.json("recall", question)
-            yield [int(fact["id"], 16) for fact in found["facts"]]
+def vardemem_top_ten(world, question, files, in_process):
+    if in_process:
+        found = world.do("recall", query=question, files=files)
+    else:
+        found = json.loads(world.cli("recall", "--json", *(f"--files={path}" for path in files), "--", question).stdout)
+    return [int(fact["id"], 16) for fact in found["facts"]]
 
 
 def bm25s_top_ten(entries, questions):
@@ -38,20 +39,34 @@ def bm25s_top_ten(entries, questions):
     return model.retrieve(bm25s.tokenize(questions, **options), k=10, show_progress=False)[0].tolist()
 
 
-def measure(folder, in_process):
-    shares = {"vardemem": [], "bm25s": []}
-    for path in sorted(folder.glob("*.entries.jsonl")):
-        entries, cases = read_lines(path), read_lines(path.with_name(path.name.replace("entries", "questions")))
-        questions = [case["question"] for case in cases]
-        results = vardemem_top_ten(entries, questions, in_process), bm25s_top_ten(entries, questions)
-        for name, tops in zip(shares, results):
-            shares[name] += [
-                len(set(top) & set(case["evidence"])) / len(set(case["evidence"])) for top, case in zip(tops, cases)
+def top_tens(entries, cases, in_process):
+    """For each column, the first ten results of each question."""
+    tops = {"bm25s": bm25s_top_ten(entries, [case["question"] for case in cases])}
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(folder, folder)
+        world.load({**entry, "id": f"{line:012x}"} for line, entry in enumerate(entries))
+        tops["vardemem"] = [vardemem_top_ten(world, case["question"], [], in_process) for case in cases]
+        if "files" in cases[0]:
+            tops["with files"] = [
+                vardemem_top_ten(world, case["question"], case["files"], in_process) for case in cases
             ]
-    return len(shares["bm25s"]), *(round(100 * mean(values), 1) for values in shares.values())
+    return tops
+
+
+def measure(folder, in_process):
+    shares = {column: [] for column in COLUMNS}
+    by_store = []
+    for path in sorted(folder.glob("*.entries.jsonl")):
+        cases = read_lines(path.with_name(path.name.replace("entries", "questions")))
+        evidence = [set(case["evidence"]) for case in cases]
+        for column, tops in top_tens(read_lines(path), cases, in_process).items():
+            shares[column] += [len(wanted.intersection(top)) / len(wanted) for wanted, top in zip(evidence, tops)]
+        by_store.append(100 * mean(shares["vardemem"][-len(cases) :]))
+    figures = [f"{100 * mean(values):.1f}" if values else "" for values in shares.values()]
+    return [folder.name, str(len(shares["bm25s"])), *figures, f"{min(by_store):.0f} to {max(by_store):.0f}"]
 
 
 if __name__ == "__main__":
-    print("| Set | Questions | vardemem | bm25s |\n|---|---|---|---|")
+    print(f"| Set | Questions | {' | '.join(COLUMNS)} | vardemem, by store |\n|---|---|---|---|---|---|")
     for folder in sorted(path for path in Path(sys.argv[1]).iterdir() if path.is_dir()):
-        print("| {} | {} | {} | {} |".format(folder.name, *measure(folder, "--in-process" in sys.argv)))
+        print(f"| {' | '.join(measure(folder, '--in-process' in sys.argv))} |", flush=True)

@@ -18,6 +18,7 @@ QUERIES = {
     "a rare word": WORDS[9000],
     "common words": "test build deploy",
     "a question": f"why did the billing worker hit a timeout after the {WORDS[700]} migration?",
+    "60 words": " ".join(random.Random(3).choices(WORDS, cum_weights=WEIGHTS, k=60)),
 }
 SHAPES = {  # days, entries, sentences in an entry, tasks, rules, writers
     "week": (7, 30, 1, 5, 3, 1),
