@@ -10,12 +10,15 @@ A store holds:
   config.json            the format and the settings
   local/                 the index and other things that can be thrown away
 
+In a shared store each write is a file of its own, DATE.ID.md, so that git never sees a file change.
+
 Invariants:
 
   - Data flows one way: input, operation, journal, index, view, surface.
-  - Whatever enters the journal is checked and masked by `prepare`, then locked, appended and synced by `append`.
-    Only `redact` changes what is there.
-  - The index is a copy of the files. Losing it changes no answer.
+  - Whatever enters the journal is masked by `mask_entry`, then locked, appended and synced by `Memory.append`. `write`
+    does all of that for new entries. Only `redact` changes what is there.
+  - The index is a copy of the files. Losing it changes no answer. Only the Index sections, Task look-ups, Queries,
+    Ranking and Search use its SQL.
   - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
   - Whatever is shortened says how much is missing, and which command shows the rest.
   - A command imports only what it uses, since start-up is most of its time.
@@ -61,7 +64,7 @@ if TYPE_CHECKING:
     Kind = Union[str, tuple[str, ...]]  # a key of KINDS, or the values that are allowed
     Progress = Callable[[str, int, int], None]  # is told what is being done, how many are done, and of how many
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 FORMAT = 1
 
 
@@ -383,6 +386,7 @@ def near_miss(key: str, known: Collection[str]) -> str:
 
 SECOND = 10**6  # an instant is a count of microseconds since 1970
 DAY = 86400 * SECOND
+NEVER = 2**62  # an instant after all others
 FIRST_DAY = "0001-01-01"
 LAST_DAY = "9999-12-31"
 MONTHS = "january february march april may june july august september october november december".split()
@@ -646,9 +650,13 @@ def is_blank(value: object) -> bool:
 
 
 WORD_PIECE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+(?=\D)|(?<=\w)[!@#$%^&*]+(?=\w)"
-UNLIKE_A_WORD = r"^.?.?$|^[^aeiouy]*$|[^aeiouy]{5}|[aeiou]{4}|q(?!u)|j(?![aeiou])|[^aeiounr]x|[jqxz].*[jqxz]"
+UNLIKE_A_WORD = (
+    r"^(?!(?:at|by|id|in|is|of|on|to)$).?.?$|^[^aeiouy]*$|[^aeiouy]{5}"
+    r"|[aeiou]{4}|q(?!u)|j(?![aeiou])|[^aeiounr]x|[jqxz].*[jqxz]"
+)
 TECHNICAL_TERM = (  # names that have digits in them
-    r"(?i)(?:sha|base|utf|u?int|float|oauth|argon|pbkdf|bcrypt|aes|rsa|ecdsa|ipv|http|tls|varchar|python)\d+(?:id)?"
+    r"(?i)(?-i:(?![A-Z]?[a-z][A-Z]))"
+    r"(?:sha|base|utf|u?int|float|oauth|argon|pbkdf|bcrypt|aes|rsa|ecdsa|ipv|http|tls|varchar|python)\d+(?:id)?"
     r"|ed25519|x509|md5|b64|[her]s256|k8s|i18n|auth0"
 )
 SHORT_PART = (
@@ -671,14 +679,18 @@ def randomness(value: str) -> int:
     if len(value) < 8 or re.match(PUBLIC_VALUE, value):
         return 0
     words = scraps = 0
+    doubtful = 0  # short parts such as q1, which count only beside a scrap in mixed case
     for part in re.split(r"[-_./:,=()\[\]{}<>]", re.sub(TECHNICAL_TERM, "_", value[:400])):
         if re.fullmatch(SHORT_PART, part):
+            doubtful += bool(re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part))
             continue
         for piece in re.findall(WORD_PIECE, part):
             if re.search(UNLIKE_A_WORD, piece.lower()):
                 scraps += 1 + len(piece) // 6
             elif part.isupper() or not piece.isupper():  # capitals in a mixed word could be either
                 words += 1
+    if scraps and re.search("[a-z][A-Z]", value):
+        scraps += doubtful
     return scraps if scraps * 2 > words else 0
 
 
@@ -745,36 +757,42 @@ class SecretPlace(Record):
 VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
 ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
     r"""["'*`\]]{0,3}(?:[ \t]{0,20}(?::[ \w]{1,12} =(?= )|:=|=>|[:=|])(?:\*\* )?"""
-    r"""|>|(?<=["']),|,?\s{1,20}"?value"?[:=])[ \t]{0,20}["'`]?"""
+    r"""|>|(?<=["']),|,?\s{1,20}"?value"?[:=])(?:\s{0,40}["'`]|[ \t]{0,20})"""
 )
 STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
 FOLLOWING = r"""["'`]? {1,4}["'`]?"""
-PASSWORD_NAME = r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw)|[_-]pass)"
+CHOSEN = r"(?-i:(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d))[^\W_]{12}"  # long, and in both cases with a digit
+PASSWORD_NAME = r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|[_-]pass)"
 PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms"
 NOT_PUBLIC = "".join(f"(?<!{word})(?<!{word}.)" for word in PUBLIC_KINDS.split())
-KEY_NAME = rf"(?:{PASSWORD_NAME}|credential|bearer|auth|(?=[stk])(?<!\w:){NOT_PUBLIC}(?:secret|token|key))s?"
+SIGNATURE = r"(?<![a-z])(?:sig|signature|sid|sessionid)(?==)"  # in an address or a cookie
+KEY_NAME = (
+    rf"(?:{PASSWORD_NAME}|credential|bearer|auth|{SIGNATURE}|(?=[stk])(?<!\w:){NOT_PUBLIC}(?:secret|token|key))s?"
+)
 NAME_END = r"(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
-NAME_HINTS = "pass pw secret credential bearer auth token key"
+NAME_HINTS = "pass pw secret credential bearer auth token key sig= signature= sid= sessionid="
 VENDOR_PREFIX = (
     r"(?:[sr]k|gh[pousr]|gl[a-z]{2,4}|xox.|xapp|whsec|shp[a-z]{2}|do._v1|npm|hf|\w{0,10}_(?:pat|api))[-_]"
-    r"|AIza|GOCSPX-|dapi|\d{8,10}:AA"
+    r"|key-(?=[\da-f]{32}\b)|AIza|GOCSPX-|dapi|\d{8,10}:AA"
 )
-KEY_LINES = r"""((?:[\s"'>,+]{1,40}[A-Za-z\d+/=]{16,})+(?:[\s"'>,]{1,40}[A-Za-z\d+/=]{1,15}){0,2}(?=\s*-----END)"""
+LINE_GAP = r"""(?:[\s"'>,+#*-]|// ){1,40}"""  # between a key's lines, which may be quoted, commented out or in a diff
+KEY_LINES = rf"(?:{LINE_GAP}[A-Za-z\d+/=]{{16,}})+"
 SECRET_PLACES = (
     SecretPlace(
         "private key",
         "private",
-        rf"-----BEGIN [A-Z ]{{0,30}}PRIVATE KEY[A-Z ]{{0,10}}-----(?:\s+[\w-]+: \S+){{0,3}}\s*(?=\s){KEY_LINES}"
-        r"""|(?:[\s"'>,+]{1,40}[A-Za-z\d+/=]{16,})+)""",
-        lambda value: looks_random(value.split()[0]) or len(value) > 100,
+        rf"-----BEGIN [A-Z ]{{0,30}}PRIVATE KEY[A-Z ]{{0,10}}-----(?:{LINE_GAP}[A-Z][\w-]+: [^\n]{{1,99}}){{0,3}}"
+        rf"({KEY_LINES}(?:(?:{LINE_GAP}[A-Za-z\d+/=]{{1,15}}){{1,2}}(?={LINE_GAP}?-----END))?)",
+        lambda value: len(value) > 100 or any(map(looks_random, value.split())),
     ),
     # Tokens that announce themselves: by a known prefix, or by any short prefix before a long random tail.
     SecretPlace("token", "", rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token),
     SecretPlace(
         "token",
         "",
-        r"(?<![\w/.+=-])(?=([A-Za-z][A-Za-z\d]{1,9}[-_.](?=[\w.-]{0,200}[A-Z])[\w.+/-]{31,}[\w=-]))",
-        looks_random,
+        r"(?<![\w/.+=#-])(?=([A-Za-z][A-Za-z\d]{1,9}[-_.](?=\S{0,200}(?:[A-Z][a-z]|[a-z][A-Z]))"
+        r"[\w.+/-]{31,}[\w=-]))",
+        lambda value: randomness(value) >= 6,
     ),
     SecretPlace("API key", "akia asia", r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b", is_literal),
     SecretPlace("token", "eyj", r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})", bool),
@@ -793,8 +811,8 @@ SECRET_PLACES = (
     ),
     SecretPlace(
         "password",
-        "sql maria mongo redis sshpass login",
-        rf"""(?:sql|maria|mongo|redis-cli|sshpass|login)[^\n]{{0,200}}? -[pPa] ?["']?{VALUE}""",
+        "sql maria mongo redis sshpass login ldap",
+        rf"""(?:mysql|sqlcmd|maria|mongo|redis-cli|sshpass|login|ldap)[^\n]{{0,200}}? -[pPaw] ?["']?{VALUE}""",
         looks_like_password,
     ),
     # Values after a secret's name. The closer the name and the surer its meaning, the less random a value need be.
@@ -802,7 +820,7 @@ SECRET_PLACES = (
         "password",
         "pass pw identified",
         rf"""(?i)(?:{PASSWORD_NAME}(?:{ASSIGNED}|{STATED}| ["'`])"""
-        rf"|-[a-z]{{0,9}}pass(?:word)? |requirepass |identified by .){VALUE}",
+        rf"|-[a-z]{{0,9}}pass(?:word)? |requirepass |identified by .|password (?={CHOSEN})){VALUE}",
         looks_like_password,
     ),
     SecretPlace(
@@ -833,15 +851,15 @@ SECRET_PLACES = (
     ),
     SecretPlace(
         "secret",
-        NAME_HINTS + " sig= cookie",
-        rf"""(?i)(?:{KEY_NAME}|authorization|sig(?==)|cookie|(?<![a-z])pass(?=["':=])){NAME_END}(?![\w-])(?! id\b)"""
+        NAME_HINTS + " cookie",
+        rf"""(?i)(?:{KEY_NAME}|authorization|cookie){NAME_END}(?![\w/-])(?! id\b)"""
         rf"""[^\w\n]{{1,6}}?(?:[a-z_]{{1,20}}[^\w\n.]{{1,6}}){{0,5}}?(?:(?<=:)\s{{1,20}}(?:```\w*\s)?)?"""
         r"""((?![a-z_]{1,20}[=:])(?:(?!&\w+=)[\w+/!@#$%^&*.~-]){14,}(?<!\.)=*)""",
         looks_random,
     ),
 )
 SECRET_HINTS = [(hint, number) for number, place in enumerate(SECRET_PLACES) for hint in place.hints.split()]
-ESCAPES = {"\\n": " \n", "\\r": "  ", "\\t": "  ", '\\"': '""', "\\'": "''", "\\/": "//"}
+ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
 def places_to_check(text: str) -> list[SecretPlace]:
@@ -852,14 +870,34 @@ def places_to_check(text: str) -> list[SecretPlace]:
     return [SECRET_PLACES[number] for number in sorted(numbers)]
 
 
+def escaped_letter(spelling: str) -> str:
+    name = spelling.lstrip("\\")
+    if len(name) > 1:
+        return chr(int(name[1:], 16))
+    return ESCAPES.get(name, name)
+
+
+def unescaped(text: str) -> tuple[str, Sequence[int]]:
+    """A text without JSON's escapes, also where they were applied twice, and where each of its characters began."""
+    if "\\" not in text:
+        return text, range(len(text) + 1)
+    from itertools import accumulate
+
+    spellings = re.findall(r"""(?s)\\{1,7}(?:[nrt"'/]|u[0-9a-fA-F]{4})|.""", text)
+    letters = (spelling if len(spelling) == 1 else escaped_letter(spelling) for spelling in spellings)
+    return "".join(letters), [0, *accumulate(map(len, spellings))]
+
+
 def secret_spans(text: str) -> list[tuple[int, int, str]]:
     """The start, end and kind of each secret in a text, in order. Those that overlap are joined."""
-    if "\\" in text:  # it may quote JSON. Each escape's meaning is as long as the escape, so places stay the same
-        for escape, meaning in ESCAPES.items():
-            text = text.replace(escape, meaning)
+    places = places_to_check(text)
+    if not places:
+        return []
+    text, origins = unescaped(text)
     spans: list[tuple[int, int, str]] = []
-    for place in places_to_check(text):
-        spans += [(*match.span(1), place.what) for match in re.finditer(place.pattern, text) if place.test(match[1])]
+    for place in places:
+        matches = (match for match in re.finditer(place.pattern, text) if place.test(match[1]))
+        spans += [(origins[match.start(1)], origins[match.end(1)], place.what) for match in matches]
     joined: list[tuple[int, int, str]] = []
     for start, end, what in sorted(spans, key=lambda span: span[0]):
         if joined and start < joined[-1][1]:
@@ -897,10 +935,13 @@ def mask_all(value: Any, found: list[str], name: str = "") -> Any:
 
 
 def quote_near(text: str, position: int) -> str:
-    """A few words around a place. They are masked first, since the cut could part a secret from its name."""
+    """A few words around a place in broken JSON. A secret may be parted from its name there, so all that could be one
+    is hidden, and before the cut is made."""
     start = max(position - 5000, 0)
-    letters = list(text[start : position + 5000])
-    for first, end, _ in secret_spans("".join(letters)):
+    nearby = text[start : position + 5000]
+    spans = [match.span() for match in re.finditer(VALUE, nearby) if looks_like_password(match[0])]
+    letters = list(nearby)
+    for first, end in spans + [span[:2] for span in secret_spans(nearby)]:
         letters[first:end] = "*" * (end - first)
     return one_line("".join(letters[max(position - start - 30, 0) : position - start + 20]))
 
@@ -988,7 +1029,7 @@ class Entry:
         if not self.known_instant:
             self.known_instant = instant_of(f"{self.day}T{self.time}")
             after = self.data.get("after")
-            if type(after) is int and self.known_instant <= after < 2**62:
+            if type(after) is int and self.known_instant <= after < NEVER:
                 self.known_instant = after + 1
         return self.known_instant
 
@@ -1494,15 +1535,14 @@ class Project:
         return {name.partition("-")[2]: read_optional(f"{self.records}/{name}") for name in sorted(records)}
 
     def recorded_name(self) -> str:
-        for root, name in self.earlier_stores().items():
-            if root == "folder":  # `git init` keeps a folder's store, but a clone in its place is another project
-                matches = "clone: " not in run_git(self.top, "reflog", "--format=%gs")
-            elif root == "none":
-                matches = self.root_commit() == root
-            else:
-                matches = bool(run_git(self.top, "rev-parse", "--verify", "--quiet", root + "^{commit}"))
-            if matches:
-                return name
+        stores = self.earlier_stores()
+        if "folder" in stores and "clone: " not in run_git(self.top, "reflog", "--format=%gs"):
+            return stores["folder"]  # `git init` keeps a folder's store, but a clone in its place is another project
+        if stores and (name := stores.get(self.root_commit())):
+            return name
+        for root, name in without(stores, "folder", "none").items():  # a shallow clone knew only a later commit
+            if run_git(self.top, "rev-parse", "--verify", "--quiet", root + "^{commit}"):
+                return str(name)
         return ""
 
     def free_name(self) -> str:
@@ -1536,6 +1576,15 @@ def find_project(folder: str, data_home: str) -> Project | None:
         if project.git or project.store_name():
             return project
     return None
+
+
+def work_trees(project: Project) -> list[str]:
+    """All that a project has, the main one first."""
+    if not project.git:
+        return [project.top]
+    records = [f"{project.common}/worktrees/{name}" for name in sorted(list_folder(project.common + "/worktrees"))]
+    linked = [os.path.dirname(os.path.join(record, read_optional(record + "/gitdir"))) for record in records]
+    return unique(os.path.realpath(top) for top in [project.home, project.top, *linked] if git_folder(top))
 
 
 def project_to_set_up(folder: str, data_home: str, home: str) -> Project:
@@ -1669,19 +1718,22 @@ class Store:
         self.why = why
         self.project = project
         self.from_repository = os.path.basename(root) == ".vardemem"
-        for folder in ("", "journal", "local", "local/refused"):
-            self.refuse_links(os.path.join(root, folder).rstrip("/"))
+        self.writes = os.path.join(writes_home(data_home), name)
+        beside = os.path.join(self.writes, os.path.basename(root))
+        self.pending = beside + "/pending"  # written in a sandbox
+        self.copies = beside + "/copies"  # of what we wrote, if the store is shared
+        in_store = [root, root + "/journal", root + "/local", root + "/local/refused"]
+        for folder in [*in_store, self.writes, self.writes + "/refused", beside, self.copies, self.copies + "/journal"]:
+            self.refuse_links(folder)
         self.config = Config(root)
         self.settings = self.config.settings()
         self.exists = holds_store(root, self.config)
         self.shared = self.config.values.get("shared") is True or (self.from_repository and project is not None)
         self.private = os.path.join(data_home, name) if self.shared else root  # for what git must not see or move
         self.preferences = os.path.join(self.private, "preferences")
+        self.rule_copies = os.path.join(self.private, "copied-rules")  # not with the others, which a sandbox can write
         self.local = Local(root)
         self.hook_state = Local(self.private)
-        self.writes = os.path.join(writes_home(data_home), name)
-        self.pending = os.path.join(self.writes, os.path.basename(root), "pending")  # written in a sandbox
-        self.copies = os.path.join(self.writes, os.path.basename(root), "copies")  # of what we wrote, if shared
         self.warning = ""  # why this may not be the store that the user expects, and the remedy
 
     def areas(self) -> dict[str, str]:
@@ -1691,13 +1743,13 @@ class Store:
         return {**areas, self.preferences: "preferences", self.writes + "/preferences": "preferences"}
 
     def refuse_links(self, folder: str) -> None:
-        """A commit could aim a link at any of the user's files, for vardemem to read, overwrite or delete."""
-        if not (self.from_repository and os.path.isdir(folder)):
+        """A commit or a sandboxed shell could aim a link at any of the user's files, for us to read or change."""
+        if not ((self.from_repository or folder.startswith(self.writes)) and os.path.isdir(folder)):
             return
         with os.scandir(folder) as items:
             links = [folder] if os.path.islink(folder) else [item.path for item in items if item.is_symlink()]
         if links:
-            raise Refusal(f"{links[0]} is a symbolic link, which a shared store may not hold. Delete it.")
+            raise Refusal(f"{links[0]} is a symbolic link, which vardemem does not follow there. Delete it.")
 
 
 def holds_store(root: str, config: Config) -> bool:
@@ -1759,7 +1811,7 @@ def trust_record(project: Project, name: str) -> str:
 
 def has_shared_files(project: Project) -> bool:
     """A branch from before the sharing may have a left-over folder, with local/ or a .DS_Store in it."""
-    if os.path.exists(project.shared_root + "/config.json"):
+    if read_optional(project.shared_root + "/config.json"):
         return True
     return any(markdown_files(f"{project.shared_root}/{area}") for area in ("journal", "rules"))
 
@@ -1767,7 +1819,7 @@ def has_shared_files(project: Project) -> bool:
 def project_store(project: Project) -> Store:
     name = project.store_name()
     trusted = bool(name) and os.path.exists(trust_record(project, name))
-    if trusted and os.path.exists(project.shared_root + "/config.json"):
+    if trusted and read_optional(project.shared_root + "/config.json"):  # a sandbox may put an empty one there
         return shared_store(project, name)
     store = private_store(project, name or project.free_name())
     if trusted:
@@ -1785,11 +1837,11 @@ def project_store(project: Project) -> Store:
 def offer_earlier_store(project: Project, name: str) -> str:
     """A shallow clone has no root commit by which to know it, so the user decides."""
     earlier = [other for other in project.earlier_stores().values() if other != name]
-    if not earlier:
+    if not earlier or os.path.exists(f"{project.records}/{name}.chosen"):
         return ""
     return (
         "This is a shallow clone, and an earlier repository at this path has a memory. "
-        f"If it is the same project, the user can run `init --adopt {earlier[0]}`."
+        f"If it is the same project, the user can run `init --adopt {earlier[0]}`; if not, `init`."
     )
 
 
@@ -1962,7 +2014,7 @@ def keyed_lines(lines: Iterable[str]) -> Iterator[tuple[str, str, str]]:
         elif not text or text.startswith("#"):
             yield "", "", line
         elif text.startswith("- "):
-            yield key, "," + text[2:].strip("\"' "), line
+            yield key, "," + text[2:].partition(" # ")[0].strip("\"' "), line
         elif ":" in text:
             name, _, value = text.partition(":")
             key = name.strip().lower()
@@ -2276,9 +2328,9 @@ def search_columns(entry: Entry) -> list[str]:
     return [split_identifiers(searchable(column)) if column else "" for column in columns]
 
 
-def mentioned_paths(entry: Entry) -> list[str]:
-    """What looks like a path in an entry's text or entities. A line number after it does not count."""
-    text = " ".join([entry.text, *entry.fields.get("entities", ())])
+def paths_in(text: str, entities: Iterable[str] = ()) -> list[str]:
+    """What looks like a path. A line number after it does not count."""
+    text = " ".join([text, *entities])
     if not re.search(r"[./]\w", text):
         return []
     words = (word.strip(AROUND_A_WORD) for word in text.split() if len(word) < 300 and "://" not in word)
@@ -2291,6 +2343,7 @@ def mentioned_paths(entry: Entry) -> list[str]:
 # ======================================================================================================================
 
 
+WORDLESS_FIELDS = [name for name, kind in TASK_FIELDS.items() if kind not in ("text", "list", "items", "anything")]
 SUBFOLDER = 0  # stamps that no readable file has
 UNREADABLE = 1
 
@@ -2335,8 +2388,20 @@ def day_of_file(name: str) -> str:
     return name[:10] if name.lower().endswith(".md") and is_day(name[:10]) else ""
 
 
-def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[Problem]]:
-    """A day's entries in order, each once, and any damage."""
+def marker_for(entry: Entry) -> Entry:
+    """An entry without any of its words, but with what other entries depend on."""
+    data = pick(entry.data, "key", "number", "applied", "digest", "verdict", "rule", "after", "thread")
+    if "set" in entry.data:
+        data["set"] = pick(as_object(entry.data["set"]), *WORDLESS_FIELDS, *REFERENCE_FIELDS)
+    if entry.type in BOOKKEEPING_TYPES:  # its text is in no digest, so another clone's summary would stay current
+        data["outdates"] = True
+    fields = {**pick(entry.fields, "actor", "links"), "redacted": True, **non_empty(data=data)}
+    return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
+
+
+def read_day(day: str, paths: Iterable[str], redacted: Collection[str] = ()) -> tuple[list[Entry], list[Problem]]:
+    """A day's entries in order, each once, and any damage. Git can bring back a text that was `redacted`, so that
+    is hidden here."""
     entries: dict[str, Entry] = {}
     problems = []
     for path in sorted(paths):
@@ -2347,6 +2412,8 @@ def read_day(day: str, paths: Iterable[str]) -> tuple[list[Entry], list[Problem]
             continue
         problems += file.problems
         for entry in file.entries:
+            if entry.id in redacted and not entry.redacted:
+                entry = marker_for(entry)
             if entry.id not in entries or entry.redacted:
                 entries[entry.id] = entry
     return sorted(entries.values(), key=lambda entry: entry.instant), problems
@@ -2361,10 +2428,10 @@ def mentioned_titles(text: str) -> list[str]:
 def entry_marks(entry: Entry) -> list[tuple[str, str]]:
     """The (kind, value) pairs by which an entry can be looked up."""
     marks = [("mentions", title) for title in mentioned_titles(entry.text)] + marks_of_type(entry)
-    marks += [("path", path) for path in mentioned_paths(entry)]
+    marks += path_marks(entry)
     if not entry.fields:
         return marks
-    marks += label_marks(entry) + [("file", path) for path in entry.files]
+    marks += label_marks(entry)
     marks += [link.partition(":")[::2] for link in entry.links]
     marks += [("applied", str(mark)) for mark in as_list(entry.data.get("applied"))]
     if "title" in entry.data:
@@ -2372,6 +2439,16 @@ def entry_marks(entry: Entry) -> list[tuple[str, str]]:
     if "session" in entry.fields and (entry.type in DIARY_TYPES or "applied" in entry.data):
         marks.append(("session", entry.fields["session"]))
     return marks
+
+
+def path_marks(entry: Entry) -> list[tuple[str, str]]:
+    """A note that has its files is about those. Other paths in its body are asides, which do not raise its rank."""
+    text = entry.text
+    marks = [("file", path) for path in entry.files]
+    if marks and entry.type == "note":
+        text, _, body = text.partition("\n")
+        marks += [("aside", path) for path in paths_in(body)]
+    return marks + [("path", path) for path in paths_in(text, entry.fields.get("entities", ()))]
 
 
 def label_marks(entry: Entry) -> list[tuple[str, str]]:
@@ -2425,11 +2502,12 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITH
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 5  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 7  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
 SELECT_ENTRIES = "SELECT n, type, text, fields, day, time, id FROM entries WHERE"
+SELECT_REDACTED = "SELECT value FROM marks WHERE kind = 'redacts'"
 BACKUP_ENDINGS = ("~", ".tmp", ".orig", ".bak", "#")
 
 
@@ -2494,7 +2572,7 @@ class Loader:
         self.db = db
         self.store = store
         self.areas = store.areas()
-        self.marked: dict[str, set[str]] = {"supersedes": set(), "task": set()}  # what the changed entries point at
+        self.marked: dict[str, set[str]] = {"supersedes": set(), "redacts": set(), "task": set()}  # by changed entries
 
     def area_folder(self, path: str) -> str:
         return next(top for top in self.areas if is_inside(path, top))
@@ -2573,7 +2651,7 @@ class Loader:
     def load_day(self, day: str) -> None:
         """Read a day's files, and replace its rows from the first that differs."""
         paths = [path for (path,) in self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))]
-        entries, problems = read_day(day, paths)
+        entries, problems = read_day(day, paths, {id for (id,) in self.db.execute(SELECT_REDACTED)})
         self.report(day, "journal", problems)
         number = day_number(day)
         first, last = rows_of_days(number, number)
@@ -2607,7 +2685,10 @@ class Loader:
             self.db.execute(f"DELETE FROM {table} WHERE n BETWEEN ? AND ?", (first, last))
 
     def follow_marks(self) -> None:
-        """Bring up to date what the changed entries point at: the days of those they supersede, and their tasks."""
+        """Bring up to date what the changed entries point at: the days of those they replace, and their tasks."""
+        for id in list(self.marked["redacts"]):
+            for (day,) in self.db.execute("SELECT day FROM entries WHERE id = ?", (id,)).fetchall():
+                self.load_day(day)
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
                 self.describe_day(n >> DAY_SHIFT)
@@ -2695,7 +2776,6 @@ class IndexFile:
 
         in_place = on_disk and os.access(self.store.local.folder, os.W_OK)
         self.db = sqlite3.connect(self.path if in_place else ":memory:", timeout=patience, isolation_level=None)
-        self.db.execute("PRAGMA page_size = 8192")  # larger pages speed a scan, but slow every write
         self.db.execute("PRAGMA synchronous = OFF")
         if on_disk and not in_place:
             self.copy_from_disk(patience)
@@ -2833,16 +2913,17 @@ class Index(IndexFile):
             entries = self.by_rows(rows[start : start + 20])
             yield from (entries[n] for n in rows[start : start + 20])
 
-    def rows_about(self, path: str) -> list[int]:
+    def rows_about(self, path: str, asides: bool = False) -> list[int]:
         """The entries that have a file, or one in a folder. A text may give only the end of the path, or all of it."""
         parts = path.split("/")
         spellings = ["/".join(parts[start:]) for start in range(len(parts))]
         if self.store.project:
             spellings.append(os.path.join(self.store.project.top, path))
+        in_text = "'path', 'aside'" if asides else "'path'"
         query = (
             "SELECT n FROM marks WHERE kind = 'file' AND value = ?1"
-            " UNION SELECT n FROM marks WHERE kind IN ('file', 'path') AND value > ?1 || '/' AND value < ?1 || '0'"
-            f" UNION SELECT n FROM marks WHERE kind = 'path' AND value IN {placeholders(spellings)}"
+            f" UNION SELECT n FROM marks WHERE kind IN ('file', {in_text}) AND value > ?1 || '/' AND value < ?1 || '0'"
+            f" UNION SELECT n FROM marks WHERE kind IN ({in_text}) AND value IN {placeholders(spellings)}"
         )
         return [n for (n,) in self.rows(query, path, *spellings)]
 
@@ -2853,12 +2934,13 @@ class Index(IndexFile):
         mark: tuple[str, str] | None = None,
         actor: str | None = None,
         least_weight: int = 0,
+        until: int = NEVER,
         standing: bool = False,
         newest: bool = False,
         limit: int = UNLIMITED,
     ) -> list[Entry]:
         """The entries of these types, or of any, oldest first unless `newest`. `standing` omits superseded ones."""
-        conditions = [f"weight >= {least_weight}"]
+        conditions = [f"weight >= {least_weight} AND +instant <= {until}"]
         values: list[object] = []
         scans = bool(days) or "note" in types  # rows are in order of day; only rarer types have an index by time
         if types:
@@ -3229,7 +3311,7 @@ def read_session(path: str) -> RunningSession | None:
         id, folder, named, store, pid, machine = json.loads(read_text(path))
     except (OSError, ValueError, TypeError):
         return None
-    return RunningSession(id, folder, named, store, pid, machine) if os.path.isdir(folder) else None
+    return RunningSession(id, folder, named, store, pid, machine)
 
 
 def likeliest_session(data_home: str, host: str, folder: str) -> RunningSession | None:
@@ -3336,7 +3418,7 @@ class Call:
 
     def find_store(self) -> Store:
         session = self.running_session()
-        if session and (self.session or is_inside(self.folder, session.folder)):
+        if session and (self.session or is_inside(self.folder, session.folder)) and os.path.isdir(session.folder):
             return find_store(self.named or session.named, session.folder, self.data_home)
         return find_store(self.named, self.folder, self.data_home)
 
@@ -3390,7 +3472,8 @@ def surprising_place(call: Call) -> str:
         return f"{went} The session's page came from {session.store}."
     if store.warning and not session:
         return f"{went} {store.warning}"
-    if not (store.project or call.named or session):
+    is_catch_all = not store.project or is_inside(os.path.realpath(call.home), store.project.top)
+    if is_catch_all and not (call.named or session):
         return f"{went} To give this folder its own: {call.command} init"
     return ""
 
@@ -3947,7 +4030,7 @@ def note_delivery(call: Call, constraints: Constraints) -> None:
 
 
 def announcement_key(rule: RuleText) -> str:
-    """Under this, it is noted that the user knows of a rule. Any change to the rule gives another."""
+    """What is noted under a rule's id once the user knows of it. Any change to the rule gives another."""
     return checksum(rule["scope"] + format_rule(rule, {}))
 
 
@@ -4065,7 +4148,8 @@ def repeats(rule: RuleText, other: RuleText) -> bool:
 
 
 def is_stricter(rule: RuleText, other: RuleText) -> bool:
-    return other["importance"] in GRADES[GRADES.index(rule["importance"]) + 1 :]
+    lower_grades = GRADES[GRADES.index(rule["importance"]) + 1 :]
+    return other["importance"] in lower_grades or (rule["pinned"] and not other["pinned"])
 
 
 def find_repeat(call: Call, rule: RuleText, known: Mapping[str, Sequence[RuleText]]) -> Recorded | None:
@@ -4076,7 +4160,7 @@ def find_repeat(call: Call, rule: RuleText, known: Mapping[str, Sequence[RuleTex
         if not is_stricter(rule, named[name]):
             return {"id": named[name]["id"], "duplicate": name.partition(" ")[0]}
     if repeated:
-        call.notify(f"Same text as {repeated[0]}, with a higher grade.")
+        call.notify(f"Same text as {repeated[0]}, with a higher grade or a pin.")
     elif near := closest(rule["body"], {name: other["body"] for name, other in named.items()}):
         call.notify(f"It resembles {near}, and may be a duplicate.")
     return None
@@ -4115,9 +4199,22 @@ def propose_rule(call: Call, confidence: float | None = None, evidence: Sequence
         approved = [other for other in call.memory.index.rules() if not other["unreviewed"]]
         if same := find_repeat(call, rule, {"rule": approved, "candidate": load_candidates(call.memory)}):
             return same
-        entry = proposal_entry(rule, confidence=confidence, evidence=list(evidence))
+        weaker = [other["id"] for other in visible(call, approved) if repeats(other, rule) and is_stricter(rule, other)]
+        entry = proposal_entry(rule, confidence=confidence, evidence=list(evidence), replaces=weaker)
         write(call, [entry])
     return {"id": entry.id, "date": entry.day}
+
+
+def rule_copy(store: Store, path: str) -> str:
+    """Where this machine keeps a copy of a rule's file, if that is in a work tree."""
+    rules = store.root + "/rules"
+    return store.rule_copies + path.removeprefix(rules) if store.shared and is_inside(path, rules) else ""
+
+
+def delete_rule(store: Store, path: str) -> None:
+    remove_file(path)
+    if copy := rule_copy(store, path):
+        remove_file(copy)
 
 
 def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, object], old_path: str = "") -> str:
@@ -4130,8 +4227,10 @@ def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, obje
     memory.begin_write()
     make_private_folder(top)
     replace_file(path, format_rule(rule, notes, read_optional(old_path)))
+    if copy := rule_copy(memory.store, path):
+        replace_file(copy, read_exactly(path))
     if old_path not in ("", path):
-        remove_file(old_path)
+        delete_rule(memory.store, old_path)
     memory.close()
     return path
 
@@ -4327,7 +4426,7 @@ def review_entry(verdict: str, rule: RuleText, reason: str = "", **notes: object
 def save_approved(call: Call, top: str, rule: RuleText, old_path: str = "", **notes: object) -> str:
     approval = {"approved_by": call.actor, "approved_at": call.today, **non_empty(**notes)}
     path = save_rule(call.memory, top, rule, approval, old_path)
-    call.store.hook_state.save(ANNOUNCED, {announcement_key(rule): True})
+    call.store.hook_state.save(ANNOUNCED, {rule["id"]: announcement_key(rule)})
     return path
 
 
@@ -4341,7 +4440,7 @@ def enact(call: Call, rule: RuleText) -> Recorded:
         approval = review_entry("approved", rule, original=original, replaces=len(replaced))
         write(call, [approval, *(review_entry("retired", old, f"merged into {rule['id']}") for old in replaced)])
         for old in replaced:
-            remove_file(old["path"])
+            delete_rule(call.store, old["path"])
     return {"id": rule["id"], "path": path, "replaces": len(replaced)}
 
 
@@ -4430,7 +4529,7 @@ def retire_rule(call: Call, id: str, reason: str = "") -> Recorded:
     call.confirm("retire a rule", f"{describe_rule(rule)}\nRetire this rule?")
     with call.memory.locked():
         write(call, [review_entry("retired", rule, reason)])
-        remove_file(rule["path"])
+        delete_rule(call.store, rule["path"])
     return {"id": rule["id"]}
 
 
@@ -5246,7 +5345,7 @@ def find_matches(index: Index, query: Query, filters: Filters, length: int) -> M
     if query.words:
         return ranked_matches(index, query, filters, length)
     if query.files:
-        about = sql_list({n for path in query.files for n in index.rows_about(path)})
+        about = sql_list({n for path in query.files for n in index.rows_about(path, asides=True)})
         return listed_matches(
             index, filters, length, f"n IN {about}", f"type IN {sql_list(LASTING_TYPES)} DESC, n DESC"
         )
@@ -5436,7 +5535,9 @@ def is_project_path(path: str) -> bool:
 
 def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry]) -> None:
     """A text may give only the end of a path, so before one is called gone, git is asked for a file that ends so."""
-    mentions = [list(filter(is_project_path, mentioned_paths(entry)))[:20] for entry in entries]
+    mentions = [
+        list(filter(is_project_path, paths_in(entry.text, entry.fields.get("entities", ()))))[:20] for entry in entries
+    ]
     missing = {path for paths in mentions for path in paths if not os.path.lexists(os.path.join(top, path))}
     if missing:
         try:
@@ -6300,10 +6401,16 @@ class Board:
         if name == "cycle_id":
             return self.find(parsed, "cycle")["key"]
         if name == "parent_id":
-            return self.parent_key(task, self.find(parsed))
+            return self.parent_key(task, self.find_linked(parsed))
         if name in REFERENCE_FIELDS:
-            return self.dependency_keys(task, list(map(self.find, parsed)))
+            return self.dependency_keys(task, list(map(self.find_linked, parsed)))
         return parsed
+
+    def find_linked(self, label: str) -> Task:
+        other = self.find(label)
+        if other.get("deleted_at"):
+            self.call.notify(f"{other['id']} was deleted, so the link to it has no effect.")
+        return other
 
     def parent_key(self, task: Task, parent: Task) -> str:
         above = self.reached([parent], lambda one: self.by_keys(as_list(one.get("parent_id"))))
@@ -6378,7 +6485,7 @@ class Board:
         if waiting := [other["id"] for other in self.by_keys(dependencies(task)) if is_open(other)]:
             reasons.append(f"it waits on {', '.join(waiting)}")
         if children := [child["id"] for child in self.subtasks(task) if is_open(child)]:
-            reasons.append(f"it has open subtasks: {', '.join(children)}")
+            reasons.append(f"it has open subtasks: {', '.join(sorted(children))}")
         return " and ".join(reasons)
 
     def commit(self, others: Sequence[Entry] = ()) -> None:
@@ -7038,6 +7145,7 @@ def init(call: Call, shared: bool = False, adopt: str = "") -> Data:
     if adopt:
         adopt_store(call, project, adopt)
     name = make_project_store(project)
+    replace_file(f"{project.records}/{name}.chosen", "")
     if shared or has_shared_files(project):
         share_store(call, project, name)
     store = project_store(project)
@@ -7068,24 +7176,10 @@ def configure(call: Call, name: str = "", value: str | None = None) -> Data:
 # ======================================================================================================================
 
 
-WORDLESS_FIELDS = [name for name, kind in TASK_FIELDS.items() if kind not in ("text", "list", "items", "anything")]
-
-
 def line_digest(day: str, line: str) -> str:
     """How a redacted line is known again. Short lines have none: they recur by chance, and could be guessed."""
     words = text_key(line.lstrip("-*# "))
     return fingerprint(day, words) if len(words) >= 12 else ""
-
-
-def marker_for(entry: Entry) -> Entry:
-    """An entry without any of its words, but with what other entries depend on."""
-    data = pick(entry.data, "key", "number", "applied", "digest", "verdict", "rule", "after", "thread")
-    if "set" in entry.data:
-        data["set"] = pick(as_object(entry.data["set"]), *WORDLESS_FIELDS, *REFERENCE_FIELDS)
-    if entry.type in BOOKKEEPING_TYPES:  # its text is in no digest, so another clone's summary would stay current
-        data["outdates"] = True
-    fields = {**pick(entry.fields, "actor", "links"), "redacted": True, **non_empty(data=data)}
-    return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
 
 
 def blot_out(path: str, day: str, id: str) -> None:
@@ -7241,13 +7335,15 @@ def redact(call: Call, id: str, reason: str = "") -> Data:
     entry = memory.index.entry(id)
     call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
     wording = Wording(entry)
+    heirs = [link.partition(":")[2] for link in memory.index.linking(["supersedes"], [entry.id])]
     with memory.locked():
         memory.begin_write()
         dropped = remove_everywhere(call.store, entry)
         if not entry.redacted:
             write(call, [redaction_record(entry, reason)])
         purge_local(call, wording)
-    if places := unique(places_with(call.store, wording)):
+    has_labels = bool(label_marks(entry) or entry.files)  # which a correction takes over
+    if places := unique([*(heirs if has_labels else []), *places_with(call.store, wording)]):
         rest = f" and {len(places) - 20:,} more" if len(places) > 20 else ""
         call.notify(f"Some of the same words are also in: {', '.join(places[:20])}{rest}. Check each.")
     if lost := lost_task_fields(entry):
@@ -7314,44 +7410,81 @@ def redact_copies(memory: Memory) -> None:
                 blot_out(os.path.join(folder, name), day, id)
 
 
-def missing_files(memory: Memory) -> tuple[Store, list[str]]:
-    """The shared store, even if all of it is gone, and the files that we wrote to it and that it lacks."""
+class Missing(Record):
+    """What this machine wrote to a shared store, and the work tree lacks. Each name is a file's, below the store."""
+
+    store: Store
+    copies: dict[str, str]  # the path of the copy of each name
+    lost: list[str]  # the names that no commit, stash or other worktree has
+
+
+def missing_writes(store: Store) -> Iterator[str]:
+    """The copies whose entries are in no file of their day."""
+    for name in markdown_files(store.copies + "/journal"):
+        if os.path.exists(f"{store.root}/journal/{name}"):
+            continue
+        day = day_of_file(os.path.basename(name))
+        folder = f"{store.root}/journal/{day[:4]}"
+        present, _ = read_day(day, [f"{folder}/{other}" for other in list_folder(folder) if other.startswith(day)])
+        copied, _ = read_day(day, [f"{store.copies}/journal/{name}"])
+        if {entry.id for entry in copied} - {entry.id for entry in present}:
+            yield "journal/" + name
+
+
+def find_missing(memory: Memory) -> Missing:
+    """Also if all of the shared store is gone. A rule that git has is left to git, since it may have been retired."""
     redact_copies(memory)
     store = memory.store
     if store.project and not store.shared and os.path.isdir(store.writes + "/.vardemem/copies"):
         store = shared_store(store.project, os.path.basename(store.root))
-    return store, [name for name in markdown_files(store.copies) if not os.path.exists(f"{store.root}/{name}")]
+    writes = {name: f"{store.copies}/{name}" for name in missing_writes(store)}
+    rules = {"rules/" + name: f"{store.rule_copies}/{name}" for name in markdown_files(store.rule_copies)}
+    lost = kept_nowhere(store, [*writes, *rules]) if store.shared else []
+    return Missing(store, {**writes, **pick(rules, *lost)}, lost)
 
 
-def never_committed(store: Store, names: list[str]) -> list[str]:
-    """Those that no branch or stash has ever had."""
+def kept_nowhere(store: Store, names: list[str]) -> list[str]:
+    roots = [top + "/.vardemem" for top in work_trees(store.project)] if store.project else [store.root]
+    names = [name for name in names if not any(os.path.exists(f"{root}/{name}") for root in roots)]
+    if not names:
+        return []
     folder, store_name = os.path.split(store.root)
     log = run_git(folder, "log", "--all", "--name-only", "--no-renames", "--format=", "--", store_name)
     committed = set(map(os.path.basename, log.split("\n")))
     return [name for name in names if os.path.basename(name) not in committed]
 
 
-def show_restored(call: Call, data: Restored) -> str:
-    if not data["restored"]:
+def restore_file(store: Store, name: str, copy: str) -> None:
+    """Entries get a new file, since git refuses to merge or unstash over one that has the name of its own."""
+    make_store(store.root, shared=True)
+    content = read_text(copy)
+    if name.startswith("journal/"):
+        name = f"{name.partition('.')[0]}.{new_id()}.md"
+        os.rename(copy, f"{store.copies}/{name}")
+    replace_file(f"{store.root}/{name}", content)
+
+
+def show_restored(call: Call, result: Restored) -> str:
+    if not result["restored"]:
         return "Nothing is missing."
-    verb = "Would restore" if data["dry_run"] else "Restored"
-    lines = [f"- {row['id']} {row['date']} {row['text']}" for row in data["restored"][:50]]
-    return "\n".join([f"{verb} {plural(len(data['restored']), 'entry', 'entries')} in {data['path']}:", *lines])
+    verb = "Would restore" if result["dry_run"] else "Restored"
+    lines = [f"- {row['id']} {row['text']}" for row in result["restored"][:50]]
+    return "\n".join([f"{verb} {len(result['restored']):,} in {result['path']}:", *lines])
 
 
-@operation("restore", LOCAL, show_restored, DRY_RUN)
-def restore(call: Call, dry_run: bool = False) -> Restored:
-    """Bring back the entries that this machine wrote to a shared store, and that the work tree no longer has."""
-    store, names = missing_files(call.memory)
+@operation("restore", LOCAL, show_restored, Param("--lost", "only what no commit or stash has", "flag"), DRY_RUN)
+def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
+    """Bring back the entries and rules that this machine wrote to a shared store, and that the work tree lacks."""
+    missing = find_missing(call.memory)
     restored = []
-    for name in names:
-        content = read_text(f"{store.copies}/{name}")
-        for entry in DayFile(day_of_file(os.path.basename(name)), content).entries:
-            restored.append({"id": entry.id, "date": entry.day, "text": headline(entry.text)})
+    for name, copy in pick(missing.copies, *(missing.lost if lost else missing.copies)).items():
+        if day := day_of_file(os.path.basename(name)):
+            restored += [{"id": entry.id, "text": headline(entry.text)} for entry in read_day(day, [copy])[0]]
+        else:
+            restored.append({"id": name, "text": headline(split_front_matter(read_text(copy))[1])})
         if not dry_run:
-            make_store(store.root, shared=True)
-            replace_file(f"{store.root}/{name}", content)  # the same name and bytes, so that no merge conflicts
-    return {"restored": restored, "path": store.root, "dry_run": dry_run}
+            restore_file(missing.store, name, copy)
+    return {"restored": restored, "path": missing.store.root, "dry_run": dry_run}
 
 
 # ======================================================================================================================
@@ -8066,6 +8199,7 @@ def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
     index = call.memory.index
     call.notices += index.problems("journal", "spine", "rules")
     day_files = index.day_files()
+    redacted = redacted_days(call.memory)
     rules = [rule for rule in index.rules() if not rule["unreviewed"]]
     if count := len(index.rules()) - len(rules):
         left_out = f"Left out: {plural(count, 'unreviewed preference')}. Preferences belong to one user."
@@ -8077,7 +8211,7 @@ def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
         """Entries come from their files, a day at a time, so that a backup does not depend on the index."""
         for day in day_files:
             if first <= day <= last:
-                entries, _ = read_day(day, day_files[day])
+                entries, _ = read_day(day, day_files[day], redacted)
                 yield from (entry.record() for entry in entries)
         yield from extras
 
@@ -8869,8 +9003,9 @@ def standing_lines(call: Call, spine: list[SpineLine]) -> list[str]:
                 f"{label} ({entry.day}): {excerpt(one_line(entry.text), room, call.command + ' context show')}"
             )
     last = {}
-    for weight in (1, 0):  # an automatic entry does not hide the last that an agent wrote
-        for entry in index.find(*DIARY_TYPES, least_weight=weight, standing=True, newest=True, limit=1):
+    # An automatic entry does not hide the last that an agent wrote, and nor does one from a clock that is ahead.
+    for weight, until in ((1, call.clock() + SECOND), (0, NEVER)):
+        for entry in index.find(*DIARY_TYPES, least_weight=weight, until=until, standing=True, newest=True, limit=1):
             last[entry.id] = entry
     for entry in last.values():
         if one_line(entry.text) not in spine[-1]["text"]:
@@ -9080,7 +9215,6 @@ OWN_CALL = (
     r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
 )
 CODEX_ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
-NEVER = 2**62  # an instant after all others
 
 
 class ToolCall:
@@ -9262,6 +9396,7 @@ class Host(Record):
     longest_wait: dict[str, int] = {}  # seconds, for an event for which it allows less than we ask
     is_capped: bool = False  # it cuts each hook's output at 10,000 characters
     uncapping: dict[str, int] = {}  # options of a hook that lift such a cap
+    writes_late: bool = False  # it finishes the transcript only after the last hook
     advice: str = ""
 
 
@@ -9304,6 +9439,7 @@ HOSTS = {
         marks=("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI"),
         read_step=copilot_step,
         shows_messages=lambda environ, transcript: False,
+        writes_late=True,
         events=CLAUDE_EVENTS,
     ),
 }
@@ -9752,7 +9888,7 @@ if TYPE_CHECKING:
 
         parts: list[str]
         news: str  # for the user
-        announced: list[str]  # the keys of the rules in that news
+        announced: dict[str, str]  # what to note of the rules in that news
         takers: list[str]  # the hooks that have had their part
         made: int
 
@@ -9780,12 +9916,12 @@ def split_page(blocks: list[str], room: int) -> list[str]:
     return ["\n".join([title.format(edition, at, len(parts)), *part]) for at, part in enumerate(parts, 1)]
 
 
-def unannounced_rules(call: Call) -> dict[str, Rule]:
-    """By key, the rules that came into force without the user: preferences, and what git brought to a shared store."""
+def unannounced_rules(call: Call) -> list[Rule]:
+    """The rules that came into force without the user: preferences, and what git brought to a shared store."""
     known = call.store.hook_state.load(ANNOUNCED)
     rules = visible(call, call.memory.index.rules(None if call.store.shared else user_scopes(call)))
-    unseen = {announcement_key(rule): rule for rule in rules if rule["unreviewed"] or call.store.shared}
-    return {key: rule for key, rule in unseen.items() if key not in known and rule["id"] not in known}
+    unseen = [rule for rule in rules if rule["unreviewed"] or call.store.shared]
+    return [rule for rule in unseen if known.get(rule["id"]) not in (announcement_key(rule), True)]
 
 
 def announce_rule(call: Call, rule: Rule) -> str:
@@ -9797,16 +9933,17 @@ def announce_rule(call: Call, rule: Rule) -> str:
 
 def user_news(call: Call, warnings: list[str]) -> Snapshot:
     """What the user should hear at the start of a session."""
-    lines = warnings + store_warnings(call)
+    lines = warnings + store_warnings(call) + broken_rules(call.memory)
     if waiting := len(visible(call, load_candidates(call.memory))):
         lines.append(
             f"{plural(waiting, 'rule candidate')} waiting. In your own terminal: {call.own_command} rule review"
         )
     rules = unannounced_rules(call)
-    lines += [announce_rule(call, rule) for rule in list(rules.values())[:10]]
+    lines += [announce_rule(call, rule) for rule in rules[:10]]
     if len(rules) > 10:
         lines.append(f"{len(rules) - 10:,} more rules are new or changed. To read them: {call.own_command} rule list")
-    return {"news": "\n".join("vardemem: " + line for line in lines), "announced": list(rules)}
+    announced = {rule["id"]: announcement_key(rule) for rule in rules}
+    return {"news": "\n".join("vardemem: " + line for line in lines), "announced": announced}
 
 
 def failure_output(host: str, event: str, report: str) -> HookOutput:
@@ -9908,6 +10045,8 @@ class Hook:
         running = RunningSession(call.session, call.folder, call.named, call.store.root, state["pid"], state["machine"])
         replace_file(session_path(call.data_home, call.host, call.session), json.dumps(list(running)), sync=False)
         make_private_folder(call.store.writes)  # a sandbox can open only a folder that is there
+        if call.store.shared and not os.path.lexists(call.store.root + "/rules"):
+            os.mkdir(call.store.root + "/rules")  # or a sandbox puts a device there, which `git add` refuses
         session.folder.save(SEEN, {name_key(call.actor): call.clock()})
         session.folder.delete(REFUSALS)
         return snapshot
@@ -9946,7 +10085,7 @@ class Hook:
         if self.part == 1 and snapshot.get("news"):
             output["systemMessage"] = snapshot["news"]
             if self.host.shows_messages(self.call.environ, self.text("transcript_path")):
-                self.call.store.hook_state.save(ANNOUNCED, dict.fromkeys(snapshot["announced"], True))
+                self.call.store.hook_state.save(ANNOUNCED, snapshot["announced"])
         return output
 
     def start(self) -> HookOutput:
@@ -10020,7 +10159,7 @@ class Hook:
         session = self.session()
         note_refusals(self.call, session.catch_up())
         session.find_unseen_edits(QUICK_SECONDS)
-        if session.state["windows"]:  # git is slow and the host will not wait, so the next start closes it
+        if session.state["windows"] or self.host.writes_late:  # the host will not wait, so the next start closes it
             session.state["ended"] = self.call.clock()
             session.save()
         else:
@@ -10054,7 +10193,8 @@ EVENTS = {
 
 
 OUR_HOOK = rf"/vardemem'? hook ({'|'.join(EVENTS)})\b"
-OUR_GUARD = r"Edit\(.*\.vardemem/(rules/)?\*\*\)|/.*/vardemem-writes(/.*)?"  # also from another place or version
+# What we added to a deny list or the sandbox, also from another place or an earlier version
+OUR_GUARD = r"Edit\(.*\.vardemem/(\*\*|rules/\*\*|config\.json)\)|/.*/vardemem-writes(/.*)?"
 CANNOT_RUN = f"{NO_PAGE} The program or its Python is gone or broken. Install it again, then run: vardemem install"
 TOML_START = "# vardemem: from here to its end mark, uninstall removes this\n"
 TOML_END = "# vardemem: end\n"
@@ -10101,9 +10241,10 @@ def claude_lists(call: Call, named: str, everywhere: bool) -> dict[tuple[str, ..
     """
     everyday = [name for name, one in OPERATIONS.items() if one.access in (READS, WRITES) and name != "export"]
     guarded = list(filter(None, [call.data_home, os.path.join(call.config_home, "vardemem"), named]))
+    roots = [".vardemem", "//**/.vardemem"]  # the shared store of the folder that it starts in, and any other
     if not everywhere:
-        guarded.append(project_to_set_up(call.folder, call.data_home, call.home).shared_root + "/rules")
-    shared = ["Edit(.vardemem/rules/**)", "Edit(//**/.vardemem/rules/**)", "Edit(//**/.vardemem/config.json)"]
+        roots.append("/" + project_to_set_up(call.folder, call.data_home, call.home).shared_root)
+    shared = [f"Edit({root}/{name})" for root in roots for name in ("rules/**", "config.json")]
     return {
         ("permissions", "allow"): [f"Bash(vardemem {name} *)" for name in [*everyday, "doctor", "help"]],
         ("permissions", "ask"): ["Bash(vardemem recall *--answer*)", "Edit(//**/.vardemem/**)"],
@@ -10271,15 +10412,6 @@ if TYPE_CHECKING:
         advice: str  # for an agent that is set up by hand
 
 
-def work_trees(project: Project) -> list[str]:
-    """All that a project has, the main one first."""
-    if not project.git:
-        return [project.top]
-    records = [f"{project.common}/worktrees/{name}" for name in sorted(list_folder(project.common + "/worktrees"))]
-    linked = [os.path.dirname(os.path.join(record, read_optional(record + "/gitdir"))) for record in records]
-    return unique(os.path.realpath(top) for top in [project.home, project.top, *linked] if git_folder(top))
-
-
 class Installation:
     """Our part in one host's files, for a project or for the user."""
 
@@ -10355,10 +10487,11 @@ class Installation:
 
     def refuse_tracked(self, paths: list[str]) -> None:
         for path in paths:
-            folder, name = os.path.split(path)
-            if not is_ours(read_exactly(path)) and run_git(folder, "ls-files", "--", name):
+            top = os.path.dirname(os.path.dirname(path))
+            is_wanted = ":!" in run_git(top, "check-ignore", "--verbose", "--", path)  # which outranks our line
+            if not is_ours(read_exactly(path)) and (is_wanted or run_git(top, "ls-files", "--", path)):
                 raise Refusal(
-                    f"Git tracks {path}, so the paths of your home folder would be committed with it. "
+                    f"Git tracks {path}, or .gitignore says to, so paths from your home folder would be committed. "
                     f"Nothing was changed. Install for all your projects instead: {self.command} --global"
                 )
 
@@ -10376,7 +10509,9 @@ class Installation:
 
     def add(self, changes: dict[str, str]) -> None:
         make_launcher(self.call, even_if_current=True)
-        existed = [place for place in [*changes, *map(os.path.dirname, changes)] if os.path.exists(place)]
+        existed = list(filter(os.path.exists, [*changes, *map(os.path.dirname, changes)]))
+        if any(is_ours(read_exactly(path)) for path in changes):  # then an earlier install may have made them
+            existed = []
         for path, content in changes.items():
             if not os.path.exists(self.backup(path)) or not is_ours(read_exactly(path)):
                 replace_file(self.backup(path), read_exactly(path), 0o600)
@@ -10543,16 +10678,14 @@ def examine_content(call: Call) -> Iterator[Finding]:
 
 
 def examine_copies(call: Call) -> Iterator[Finding]:
-    store, missing = missing_files(call.memory)
-    if not missing:
-        return
-    count = plural(len(missing), "write", "writes")
+    missing = find_missing(call.memory)
+    count = plural(len(missing.copies), "write", "writes")
     remedy = f"To bring all back: {call.command} restore"
-    if lost := never_committed(store, missing):
-        kept = f"This machine has kept them in {store.copies}"
-        yield wrong(f"The shared store is missing {count}, {len(lost):,} of them in no commit. {kept}. {remedy}")
-    else:
-        yield fine(f"This branch lacks {count} from this machine, which git has in other commits. {remedy}")
+    if missing.lost:
+        lost = f"Git has no copy of {len(missing.lost):,}, such as {missing.copies[missing.lost[0]]}"
+        yield wrong(f"The shared store is missing {count} from this machine. {lost}. {remedy}")
+    elif missing.copies:
+        yield fine(f"This branch lacks {count} from this machine, which git or another worktree has. {remedy}")
 
 
 def launcher_trouble(launcher: str) -> str:

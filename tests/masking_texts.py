@@ -13,6 +13,8 @@ Each text in MASK holds exactly one placeholder, which stands for the random par
 """
 
 KEEP = [
+    "https://example.org/ann/TermReadKey/blob/b061c913bbf7ff9bad9b4eea6caae189eacd6063/ReadKey.pm",
+    "https://example.org/commit/774f8678#diff-33cf7c311a76d4a838f91b078c2f8cbc984557379f7b3aL120R44",
     # Prose
     "Rotated the staging password yesterday; the new one is in 1Password.",
     "The session token is invalidated on logout, but the cookie lingers.",

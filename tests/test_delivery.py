@@ -105,7 +105,6 @@ def test_a_file_left_in_the_sandboxs_folder_cannot_become_an_approved_rule(world
     assert [rule["body"] for rule in world.do("rule list")["rules"] if not rule["unreviewed"]] == []
 
 
-@pytest.mark.xfail(strict=True, reason="The hook follows the link, and moves the rule as if it were a preference")
 def test_a_link_left_in_the_sandboxs_folder_does_not_make_a_hook_remove_a_rule(world):
     rule = world.rule_file("staging", "Always use the staging database")
     hook(world, "start", session_id="one")
@@ -132,7 +131,6 @@ def test_claude_started_in_copilots_shell_still_gets_its_own_shape_of_output(wor
     assert "Planted entry" in claudes["hookSpecificOutput"]["additionalContext"]
 
 
-@pytest.mark.xfail(strict=True, reason="The end hook closes the session, and its transcript is never read again")
 def test_a_reply_that_copilot_writes_down_after_its_last_hook_is_applied_by_the_next_start(world):
     world.add("First")
     transcript = world.home / "events.jsonl"
@@ -168,7 +166,6 @@ def test_git_sees_nothing_that_install_makes_in_any_worktree(world, has_info_fol
     assert second.git("status", "--porcelain") == ""
 
 
-@pytest.mark.xfail(strict=True, reason=".gitignore outranks info/exclude, and install does not check the result")
 def test_install_says_so_if_gitignore_lets_its_file_through(world):
     (world.folder / ".gitignore").write_text(".gemini/*\n!.gemini/settings.json\n")
     world.commit()

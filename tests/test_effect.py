@@ -80,7 +80,6 @@ def test_what_was_made_while_the_clock_was_ahead_can_be_answered(world, ahead):
     assert world.do("task list")["tasks"] == []
 
 
-@pytest.mark.xfail(strict=True, reason="notes are ordered by the clock alone")
 @pytest.mark.parametrize("ahead", AHEAD)
 def test_the_pages_last_entry_is_the_one_written_last(world, ahead):
     world.shift = ahead
@@ -211,7 +210,7 @@ def test_adding_a_rule_with_a_flag_that_only_entries_have_is_refused(world, type
 @pytest.mark.parametrize(
     "given",
     [
-        pytest.param({"pin": True}, marks=pytest.mark.xfail(strict=True, reason="it counts as a duplicate")),
+        pytest.param({"pin": True}),
         {"importance": "mandatory"},
     ],
 )

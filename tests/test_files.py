@@ -99,3 +99,10 @@ def test_a_file_that_is_gone_is_marked_and_nothing_else_is(world):
     world.git("rm", "-q", "src/legacy.py", "old.py")
     assert world.do("recall", query="where is the DSN set?")["facts"][0]["gone"] == ["src/legacy.py", "old.py"]
     assert "[file gone: src/legacy.py, old.py]" in world.cli("recall", "DSN").stdout
+
+
+def test_a_path_in_passing_lists_a_note_that_has_its_own_files_but_does_not_raise_it(world):
+    world.add("Raised the timeout\nUnlike in lib/a.c", files="lib/b.c", date=days_ago(2))
+    world.add("Lowered the timeout", date=days_ago(1))
+    assert len(world.found(files="lib/a.c")) == 1
+    assert world.found("timeout", files="lib/a.c")[0] == "Lowered the timeout"

@@ -338,7 +338,6 @@ def test_a_patch_of_a_deleted_task_is_refused_with_the_rest_of_its_update(world,
     assert world.journal() == journal
 
 
-@pytest.mark.xfail(strict=True, reason="the link is stored without a word")
 @pytest.mark.parametrize("field", ["parent_id", "depends_on"])
 def test_a_link_to_a_deleted_task_is_refused_or_remarked_on(world, field):
     world.do("task add", title="Gone")

@@ -52,7 +52,6 @@ def test_no_zeroed_block_of_the_index_makes_a_command_fail(world, index):
         assert "## History" in page["text"], offset
 
 
-@pytest.mark.xfail(strict=True, reason="SQLite reads the zeroed half of a page as rows")
 def test_no_zeroed_block_of_the_index_changes_an_answer(world, index):
     expected = answers(world)
     for offset in damaged_copies(index, step=1):

@@ -45,19 +45,13 @@ ONE_FOR_EACH_PLACE = [
     ('passphrase = "{}"', "correct horse battery staple"),
     ("DD_API_KEY={}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
     ("tool --api-key {}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
-    ("Cookie: theme=dark; sessionid={}", "Zx9Qw3Er7Ty1Ui5Op2As8Df4"),
+    ("The key for our staging box, {}", "Zx9Qw3Er7Ty1Ui5Op2As8Df4"),
 ]
 VENDOR_PREFIXES = [
     *("sk-", "sk_", "rk_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "glpat-", "glrt-", "xoxb-", "xoxp-", "xapp-"),
     *("whsec_", "shpat_", "shpss_", "dop_v1_", "doo_v1_", "npm_", "hf_", "github_pat_", "lin_api_"),
     *("AIza", "GOCSPX-", "dapi", "123456789:AA"),
 ]
-
-
-def faulty(cases, reason, *failing):
-    """The cases of a test, of which those that start with one of `failing` are expected to fail."""
-    mark = pytest.mark.xfail(strict=True, reason=reason)
-    return [pytest.param(case, marks=mark) if case.startswith(failing) else case for case in cases]
 
 
 def random_value(chance, kind, length):
@@ -94,7 +88,6 @@ def test_ordinary_text_is_left_alone():
     assert [vardemem.mask(text) for text in KEEP] == KEEP
 
 
-@pytest.mark.xfail(strict=True, reason="it is taken for a secret")
 @pytest.mark.parametrize(
     "text",
     [
@@ -118,18 +111,19 @@ def test_ordinary_text_is_imported_as_typed(world):
     assert world.texts() == KEEP
 
 
-@pytest.mark.parametrize("shape", faulty(MASK, "a few values pass for words", "curl --header", "Logged in to"))
+@pytest.mark.parametrize("shape", MASK)
 def test_a_secret_is_masked_whatever_its_value(shape):
     assert [text for text, secret in examples(shape, 200) if shows(vardemem.mask(text), secret)] == []
 
 
-@pytest.mark.xfail(strict=True, reason="no place covers it")
 @pytest.mark.parametrize(
     "shape",
     [
         "API_KEY =\n  '<alnum 32>'",
         "user: bob, pass: <password 12>",
         "Set-Cookie: sid=<hex 32>; Path=/",
+        "Mailgun gave key-<hex 32>",
+        "ldapsearch -D cn=admin -w <password 14>",
         "?X-Amz-Signature=<hex 64>",
     ],
 )
@@ -150,7 +144,6 @@ def test_masking_twice_changes_nothing():
     assert [vardemem.mask(text) for text in masked] == masked
 
 
-@pytest.mark.xfail(strict=True, reason="an escaped quote is read as two, and a second level of escapes is not read")
 def test_a_secret_is_masked_inside_a_json_string():
     pairs = [(json.dumps({"text": "So:\n" + text}), secret) for shape in MASK for text, secret in examples(shape, 1)]
     assert [text for text, secret in pairs if shows(vardemem.mask(text), secret)] == []
@@ -177,8 +170,11 @@ def test_a_vendors_prefix_marks_a_token_too_short_to_be_known_otherwise(prefix):
 
 def test_every_vendor_has_a_prefix_among_the_examples():
     grouped, _, others = vardemem.VENDOR_PREFIX.removeprefix("(?:").partition(")[-_]|")
+    others = others.replace(r"(?=[\da-f]{32}\b)", "")
     patterns = [name + "[-_]" for name in re.split(r"\|(?![^(]*\))", grouped)] + others.split("|")
-    assert [one for one in patterns if not any(re.fullmatch(one, prefix) for prefix in VENDOR_PREFIXES)] == []
+    assert [
+        one for one in patterns if not any(re.fullmatch(one, prefix) for prefix in [*VENDOR_PREFIXES, "key-"])
+    ] == []
 
 
 @pytest.mark.parametrize("first", "/+=0")
@@ -220,9 +216,7 @@ KEY_FORMS = {
 }
 
 
-@pytest.mark.parametrize(
-    "form", faulty(KEY_FORMS, "the key stays in clear", "escaped twice", "quoted", "removed", "commented", "with a")
-)
+@pytest.mark.parametrize("form", KEY_FORMS)
 def test_a_private_key_is_masked_and_the_prose_around_it_stays(form):
     masked = vardemem.mask(f"Found this: {KEY_FORMS[form]}\nRotate it today.")
     assert not shows(masked, KEY_LINES[0] + KEY_LINES[1])
@@ -248,9 +242,7 @@ BROKEN = [
 ]
 
 
-@pytest.mark.parametrize(
-    "body", faulty(BROKEN, "the quote is masked after its spacing has changed", '{"context": "Set')
-)
+@pytest.mark.parametrize("body", BROKEN)
 def test_the_error_for_a_broken_block_quotes_no_password(world, body):
     error = world.cli("finalize", input=f"```vem_update v1\n{body}\n```", status=1).stderr
     assert "Nothing was applied" in error

@@ -119,3 +119,13 @@ def test_the_command_works_once_installed(world, tmp_path, kind):
     assert done.returncode == 0
     assert "| Installed" in done.stdout
     assert "\nvardemem add - <<" in done.stdout
+
+
+def test_sql_stays_in_the_sections_that_own_the_index():
+    owners = {"Search text", "Indexing", "The index file", "Look-ups", "Task look-ups", "Queries", "Ranking", "Search"}
+    sql = re.compile(r"\bSELECT\b|\bindex\.(rows|value|entries|stream|db)\b|DAY_SHIFT")
+    users = {
+        SECTIONS[sum(start < SOURCE.count("\n", 0, match.start()) for start, _ in SECTIONS) - 1][1]
+        for match in sql.finditer(SOURCE)
+    }
+    assert users - owners == {"Import"}  # which has a temporary database of its own

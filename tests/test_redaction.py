@@ -108,7 +108,6 @@ def test_another_entry_with_the_words_of_a_tasks_field_is_named(world, field):
     assert note in redact(world, entry_ids(world, "task")[0])
 
 
-@pytest.mark.xfail(strict=True, reason="an entry's tags and entities are not looked for elsewhere")
 @pytest.mark.parametrize("field", ["tags", "entities"])
 def test_a_correction_that_inherited_a_private_label_loses_it_or_is_named(world, field):
     id = world.add("Met the patient", **{field: "zebediah-diagnosis-2"})

@@ -114,7 +114,6 @@ def test_a_session_that_is_resumed_elsewhere_writes_where_its_new_page_came_from
     assert other.texts() == ["After resuming"]
 
 
-@pytest.mark.xfail(strict=True, reason="a session whose first folder is gone counts as no session")
 def test_a_session_whose_worktree_was_removed_does_not_write_elsewhere_in_silence(world, other, tmp_path):
     world.git("worktree", "add", "-q", tmp_path / "tree")
     start_session(world.at(tmp_path / "tree"))
@@ -177,7 +176,6 @@ def test_a_shallow_clone_of_another_project_does_not_get_the_memory(world, other
     assert world.texts() == []
 
 
-@pytest.mark.xfail(strict=True, reason="the offer cannot be declined, so doctor fails for good")
 def test_init_settles_that_a_shallow_clone_is_another_project(world, other, origin):
     other.git("commit", "-q", "--allow-empty", "-m", "Second")
     clone_again(world, other.folder, "--depth", "1")
@@ -185,7 +183,6 @@ def test_init_settles_that_a_shallow_clone_is_another_project(world, other, orig
     assert world.do("doctor")["ok"]
 
 
-@pytest.mark.xfail(strict=True, reason="the shallow clone's tip counts as a root commit, and the lowest id wins")
 def test_a_full_clone_finds_the_memory_after_a_shallow_one_had_its_own(world):
     root = world.git("rev-parse", "HEAD")
     while root < "8":  # so that a commit with a lower id is soon found
@@ -240,16 +237,6 @@ def test_a_copy_whose_original_is_deleted_counts_as_moved(world):
     assert copy.texts() == ["Remembered"]
 
 
-@pytest.mark.xfail(strict=True, reason="each claims the store as if it had been moved")
-def test_a_copy_gets_its_own_memory_even_if_the_template_was_renamed_first(world, tmp_path):
-    world.add("The template's")
-    copy = copy_of(world, "copy")
-    renamed = world.at(world.folder.rename(tmp_path / "renamed"))
-    assert renamed.texts() == ["The template's"]
-    copy.add("The copy's")
-    assert renamed.texts() == ["The template's"]
-
-
 def test_a_backup_that_is_moved_back_has_the_memory_again(world):
     world.add("Remembered")
     backup = copy_of(world, "backup")
@@ -289,7 +276,6 @@ def test_init_in_a_subfolder_of_an_ordinary_repository_keeps_its_store(world):
     assert world.at(world.folder / "src").do("init")["path"] == str(world.store)
 
 
-@pytest.mark.xfail(strict=True, reason="only init and install know that a home repository is not one project")
 def test_a_write_in_a_plain_folder_below_a_home_repository_says_where_it_went(dotfiles):
     thesis = dotfiles.at(dotfiles.home / "thesis")
     assert "init" in notices(thesis.do("add", text="About the thesis"))

@@ -328,11 +328,7 @@ def test_editing_a_rule_keeps_the_other_keys_that_a_person_wrote(world, change):
         ('["#db", "#deploy"]', ["db", "deploy"]),
         ("[db, deploy] # for now", ["db", "deploy"]),
         ("\n  - db\n  - '#deploy'", ["db", "deploy"]),
-        pytest.param(
-            "\n  - db # for now\n  - deploy",
-            ["db", "deploy"],
-            marks=pytest.mark.xfail(strict=True, reason="a comment after an item becomes a tag"),
-        ),
+        pytest.param("\n  - db # for now\n  - deploy", ["db", "deploy"]),
         ("null", []),
         ("~", []),
         ("[]", []),
@@ -352,7 +348,6 @@ def test_proposing_an_approved_rule_at_a_higher_grade_again_and_again_files_one_
     assert [candidate["id"] for candidate in world.do("rule list", pending=True)["candidates"]] == list(ids)
 
 
-@pytest.mark.xfail(strict=True, reason="the rule at its old grade stays in force beside it")
 def test_approving_a_rule_at_a_higher_grade_delivers_it_once(world):
     world.rule("Be brief", importance="advisory")
     world.rule("Be brief", importance="mandatory")

@@ -4,7 +4,6 @@ import html
 import json
 import subprocess
 
-import pytest
 from real_hosts import BIN, Copilot, Gemini, Host, tool
 from support import ROOT, block, days_ago, use_route
 
@@ -273,7 +272,6 @@ def test_copilot_gets_a_full_page_from_the_hooks_of_claude(world, model):
     assert_whole(lines, copilot.heard)
 
 
-@pytest.mark.xfail(strict=False, reason="Copilot's last rows usually reach its transcript after the last hook")
 def test_copilots_block_and_edits_are_on_its_next_page(world, model):
     copilot = Copilot(world, model)
     world.cli("install")

@@ -96,7 +96,6 @@ def test_the_sandbox_keeps_claudes_shell_from_rules_launcher_and_trust(world, sa
     assert written == [ordinary]
 
 
-@pytest.mark.xfail(sys.platform == "linux", strict=True, reason="The sandbox puts a device where rules/ is missing")
 def test_claude_can_commit_a_shared_store_without_rules_from_its_sandbox(world, sandboxed):
     set_up(world, "shared")
     sandboxed.ask("--allowedTools", "Bash", script=bash("git add .vardemem"))
