@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -153,9 +154,9 @@ class Host:
             shutil.which("node") and (BIN / name).exists(), f"Node, and {name} from npm, which tests/run --all installs"
         )
         self.name, self.world, self.model = name, world, model
-        (world.home / "tmp").mkdir(exist_ok=True)
+        self.temporary = tempfile.TemporaryDirectory()  # short enough for the sockets of a sandbox, unlike tmp_path
         path = f"{Path(shutil.which('node')).parent}:/usr/bin:/bin"
-        self.env = {"PATH": path, "HOME": str(world.home), "TMPDIR": str(world.home / "tmp"), "TZ": "UTC"}
+        self.env = {"PATH": path, "HOME": str(world.home), "TMPDIR": self.temporary.name, "TZ": "UTC"}
         self.env.update(LANG="C.UTF-8", SHELL="/bin/bash", HTTPS_PROXY=model.url, NO_PROXY="127.0.0.1")
         self.env.update(
             ANTHROPIC_API_KEY="dummy",
