@@ -1291,8 +1291,17 @@ def list_folder(path: str) -> list[str]:
 
 def markdown_files(top: str) -> list[str]:
     """The Markdown files under a folder, relative to it. Hidden files and links are left out."""
-    paths = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names if name[0] != "."]
-    return sorted(path[len(top) + 1 :] for path in paths if path.endswith(".md") and not os.path.islink(path))
+    try:
+        items = list(os.scandir(top))
+    except OSError:
+        return []
+    names = []
+    for item in items:
+        if item.is_dir(follow_symlinks=False):
+            names += [f"{item.name}/{name}" for name in markdown_files(item.path)]
+        elif item.name.endswith(".md") and item.name[0] != "." and item.is_file(follow_symlinks=False):
+            names.append(item.name)
+    return sorted(names)
 
 
 def parents(folder: str) -> Iterator[str]:
@@ -2521,9 +2530,9 @@ def placeholders(values: Collection[object]) -> str:
 
 
 def of_type(*types: str) -> str:
-    """A condition on entries, spelt so that SQLite can use the partial index."""
-    condition = f"type IN {sql_list(types)}"
-    return condition if "note" in types else f"{condition} AND type != 'note'"
+    """A condition on entries, spelt so that SQLite passes a note quickly, or else can use the partial index."""
+    listed = f"type IN {sql_list(types)}"
+    return f"(type = 'note' OR {listed})" if "note" in types else f"{listed} AND type != 'note'"
 
 
 def rows_of_days(first: int, last: int) -> tuple[int, int]:
@@ -7420,9 +7429,8 @@ class Missing(Record):
 
 def missing_writes(store: Store) -> Iterator[str]:
     """The copies whose entries are in no file of their day."""
-    for name in markdown_files(store.copies + "/journal"):
-        if os.path.exists(f"{store.root}/journal/{name}"):
-            continue
+    copies = set(markdown_files(store.copies + "/journal"))
+    for name in sorted(copies.difference(markdown_files(store.root + "/journal"))):
         day = day_of_file(os.path.basename(name))
         folder = f"{store.root}/journal/{day[:4]}"
         present, _ = read_day(day, [f"{folder}/{other}" for other in list_folder(folder) if other.startswith(day)])
@@ -9830,7 +9838,7 @@ python={python}
 [ -x "$python" ] || for python in {base} python3 /usr/bin/python3 /usr/local/bin/python3 /opt/homebrew/bin/python3; do
     "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 9))' </dev/null 2>/dev/null && break
 done
-code='import sys; sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()'
+code='import gc, sys; gc.set_threshold(50_000); sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()'
 exec "$python" -I -S -c "$code" "$folder" "$@"
 """
 
@@ -10023,18 +10031,25 @@ class Hook:
         try:
             call.memory.run(call.memory.bring_in_pending)
             close_dead_sessions(call)
-            call.memory.run(lambda: redact_copies(call.memory))
             for name in folder.names("pages"):
                 if os.path.getmtime(folder.path(name)) < time.time() - 86400:
                     folder.delete(name)
         except (Refusal, OSError):
             pass
 
+    def redact_and_render(self) -> Snapshot:
+        """Both read the index, so together they check the store's files once."""
+        try:
+            redact_copies(self.call.memory)
+        except (Refusal, OSError):  # the page matters more
+            pass
+        return self.render()
+
     def begin_session(self) -> Snapshot:
         """Everything that a start does once, however many hooks it is spread over."""
         call = self.call
         self.tidy_up()
-        snapshot = call.memory.run(self.render)
+        snapshot = call.memory.run(self.redact_and_render)
         session = self.session()
         state = session.state
         if not state["started"] and self.text("source") in ("resume", "fork") and os.path.isfile(state["transcript"]):

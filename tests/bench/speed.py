@@ -21,6 +21,12 @@ from statistics import median
 import stores
 
 ROOT = Path(__file__).resolve().parents[2]
+ADD_EACH = """
+import json, sys, vardemem
+for entry in map(json.loads, open(sys.argv[1])):
+    assert not vardemem.main(["add", entry.pop("text"), "--tags", ",".join(entry.pop("tags", [])),
+                              *(f"--{key}={value}" for key, value in entry.items())])
+"""
 
 
 class Bench:
@@ -67,35 +73,26 @@ class Bench:
         self.bare = median(bare)
         return median(one / other for one, other in zip(times[1:], bare[1:])), memory
 
-    def fill(self, days, entries, sentences, tasks, rules, writers):
-        source = self.folder / "diary.jsonl"
-        made = subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                f"import stores; stores.write_diary({str(source)!r}, {days}, {entries}, {sentences}, {tasks})",
-            ],
-            cwd=Path(__file__).parent,
-        )
-        made.check_returncode()
-        self.run(self.vardemem("init", *["--shared"] * (writers > 1)))
-        store = next(self.folder.glob(".vardemem" if writers > 1 else ".local/share/vardemem/*/config.json"))
-        store = store if writers > 1 else store.parent
+    def fill(self, days, entries, sentences, tasks, rules, shared):
+        source = str(self.folder / "diary.jsonl")
+        write = f"import stores; stores.write_diary({source!r}, {days}, {entries}, {sentences}, {tasks})"
+        subprocess.run([sys.executable, "-c", write], cwd=Path(__file__).parent, check=True)  # keeps this process small
         steps = {}
-        for writer in range(writers):  # a clone is known by the name in local/writer
-            part = self.folder / "part.jsonl"
-            with source.open() as lines, part.open("w") as file:
-                file.writelines(line for at, line in enumerate(lines) if at % writers == writer)
-            (store / "local/writer").unlink(missing_ok=True)
-            steps["import"] = self.run(self.vardemem("import", str(part)))
-        (store / "rules/workspace").mkdir(parents=True)
+        if shared:
+            self.run(self.vardemem("init", "--shared"))
+            self.run([self.python, "-c", ADD_EACH, source])
+            store = self.folder / ".vardemem"
+        else:
+            steps["import"] = self.run(self.vardemem("import", source))
+            store = next(self.folder.glob(".local/share/vardemem/*/config.json")).parent
+        (store / "rules/workspace").mkdir(parents=True, exist_ok=True)
         for number in range(rules):
             (store / f"rules/workspace/{number}.md").write_text(stores.sentence(self.random))
         (store / "local/index.sqlite").unlink(missing_ok=True)
         steps["index"] = self.run(self.vardemem("read"))
         steps["search index"] = self.run(self.vardemem("recall", "test"))
         self.run(self.vardemem("install"))
-        return steps if writers == 1 else {name: step for name, step in steps.items() if name != "import"}
+        return steps
 
     def hook(self, event, index=0, session=None):
         settings = json.loads((self.folder / ".claude/settings.local.json").read_text())
@@ -134,11 +131,13 @@ class Bench:
             "stop hook": lambda: self.hook("Stop"),
             "end hook": lambda: self.hook("SessionEnd"),
             "add": lambda: (self.note(),),
+            "add, with words to check": fixed("add", "Moved the API token and the password check into auth/keys.py"),
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
             "recall by actor": fixed("recall", stores.QUERIES["a question"], "--actor", "codex"),
             "recall by type": fixed("recall", stores.QUERIES["a question"], "--type", "note"),
+            "recall with files": fixed("recall", stores.QUERIES["a question"], "--files", "billing/worker.py"),
             "recall --regex": fixed("recall", "--regex", r"timeout \w+ cache"),
             **{
                 name: fixed(*name.split())

@@ -20,14 +20,14 @@ QUERIES = {
     "a question": f"why did the billing worker hit a timeout after the {WORDS[700]} migration?",
     "60 words": " ".join(random.Random(3).choices(WORDS, cum_weights=WEIGHTS, k=60)),
 }
-SHAPES = {  # days, entries, sentences in an entry, tasks, rules, writers
-    "week": (7, 30, 1, 5, 3, 1),
-    "10k": (1095, 10_000, 1, 50, 10, 1),
-    "100k": (3650, 100_000, 1, 5000, 10, 1),
-    "1m": (3650, 1_000_000, 1, 50, 10, 1),
-    "long-days": (70, 70, 220, 5, 3, 1),
-    "20-writers": (365, 10_000, 1, 50, 10, 20),
-    "1000-rules": (1095, 10_000, 1, 50, 1000, 1),
+SHAPES = {  # days, entries, sentences in an entry, tasks, rules, shared
+    "week": (7, 30, 1, 5, 3, False),
+    "10k": (1095, 10_000, 1, 50, 10, False),
+    "100k": (3650, 100_000, 1, 5000, 10, False),
+    "1m": (3650, 1_000_000, 1, 50, 10, False),
+    "long-days": (70, 70, 220, 5, 3, False),
+    "shared": (1095, 10_000, 1, 0, 10, True),
+    "1000-rules": (1095, 10_000, 1, 50, 1000, False),
 }
 
 
