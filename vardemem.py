@@ -26,17 +26,18 @@ Invariants:
 Sections, each of which uses only those before it:
 
   Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Masking
-  Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Rule files, Spine lines,
+  Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Globs, Rule files, Spine lines,
             Search text
   Index     Scanning, Indexing, The index file, Look-ups
   Requests  Memories, Running sessions, Calls, Operations
   Memory    The spine, Rule delivery, Rule proposals, Rule statistics, Rule review, Messages, Task look-ups
   Finding   Times in a question, Queries, Ranking, Search, Hits
-  Models    Helpers, Contracts, Jobs, Delegating, Recall
+  Models    Helpers, Contracts, Jobs, Delegating, Recall, Hints
   Work      The board, Readiness, Task commands, Finished work, Decisions and context, The diary, Setting up, Redaction,
             Copies
   Exchange  Markdown notes, Vem's folder, Import, Export, Model JSON, Replies, Updates, The page, The pack
-  Agents    Transcripts, Hosts, Sessions, The launcher, Hooks, Host settings, Installing, The doctor, The self-test
+  Agents    Transcripts, Hosts, Sessions, Occasions, The launcher, Hooks, Host settings, Installing, The doctor,
+            The self-test
   Surfaces  Serving, MCP, The review page, HTTP, The environment, The hook command, The command line
 """
 
@@ -1621,6 +1622,9 @@ SETTINGS = {
     "remind": Setting("attended", ("attended", "always", "never"), "in which sessions the Stop hook asks for an entry"),
     "remind_minutes": Setting(30, range(1, 10001), "least time between two such reminders"),
     "automatic_entry": Setting("on", ("on", "off"), "whether unrecorded work gets an entry when its session ends"),
+    "hints": Setting(
+        "on", ("on", "off"), "whether entries come unasked at a prompt, a file or an error; rules always do"
+    ),
 }
 CONFLICT = r"(?ms)^<<<<<<< [^\n]*\n(.*?)(?:^\|{7}.*?)?^=======\r?\n(.*?)^>>>>>>> [^\n]*"
 
@@ -1632,6 +1636,7 @@ if TYPE_CHECKING:
         remind: str
         remind_minutes: int
         automatic_entry: str
+        hints: str
 
 
 def parse_setting(name: str, value: object) -> int | str:
@@ -2049,6 +2054,62 @@ def matter_list(value: str) -> list[str]:
 
 
 # ======================================================================================================================
+# Globs: the files that a rule is for
+# ======================================================================================================================
+
+
+GLOB_LIMIT = 100
+GLOB_CHARACTERS = 4000  # for all of a rule's
+
+
+def expand_braces(glob: str) -> Iterator[str]:
+    """*.{ts,tsx} is *.ts and *.tsx."""
+    choice = re.search(r"{([^{}]*,[^{}]*)}", glob)
+    if not choice:
+        yield glob
+        return
+    for option in choice[1].split(","):
+        yield from expand_braces(glob[: choice.start()] + option.strip() + glob[choice.end() :])
+
+
+def parse_globs(value: str) -> list[str]:
+    """The globs in a comma-separated list, which may be in YAML's brackets."""
+    if not value:
+        return []
+    if listed := re.fullmatch(r"\[((?:[^][]|\[[^][]*])*)]", value):
+        value = listed[1]
+    globs: list[str] = []
+    for item in re.split(r",(?![^{}]*})", value[:GLOB_CHARACTERS]):
+        for glob in expand_braces(item.strip("\"' ").replace("\\", "/").removeprefix("./")):
+            if glob.startswith(("!", "~", "../")):
+                raise Refusal(f"{clip(glob, 60)!r} is no glob of the project's files. Write one such as db/**")
+            globs.append(glob)
+            if len(globs) > GLOB_LIMIT or len(value) > GLOB_CHARACTERS:
+                raise Refusal(f"its paths may be {GLOB_LIMIT} globs and {GLOB_CHARACTERS:,} characters. Use wider ones")
+    return unique(filter(None, globs))
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    from fnmatch import fnmatchcase
+
+    return name == pattern or (not set(pattern).isdisjoint("*?[") and fnmatchcase(name, pattern))
+
+
+def glob_matches(glob: str, path: str) -> bool:
+    """As in .gitignore: ** is any folders, a name alone may be at any depth, and a folder covers all that is in it."""
+    names = path.split("/")
+    if "/" not in glob.rstrip("/"):
+        glob = "**/" + glob
+    reached = {0}  # how many of the names the glob may have used up so far
+    for pattern in filter(None, glob.split("/")):
+        if pattern == "**" and reached:
+            reached = set(range(min(reached), len(names)))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and name_matches(names[at], pattern)}
+    return bool(reached)
+
+
+# ======================================================================================================================
 # Rule files: the format of an approved rule
 # ======================================================================================================================
 
@@ -2057,7 +2118,7 @@ SCOPES = ("workspace", "agent", "workflow", "mission", "user", "object")  # in t
 GRADES = ("mandatory", "important", "advisory")
 RULE_KINDS = ("preference", "knowledge", "procedure")
 RULE_LIMIT = 4000
-RULE_SETTINGS = ("id", "kind", "grade", "importance", "tags", "pin", "pinned", "scope")
+RULE_SETTINGS = ("id", "kind", "grade", "importance", "tags", "paths", "pin", "pinned", "scope")
 RULE_NOTES = ("approved_by", "approved_at", "replaces", "title", "name", "description")  # keys that set nothing
 
 if TYPE_CHECKING:
@@ -2072,6 +2133,7 @@ if TYPE_CHECKING:
         kind: str
         scope: str
         tags: list[str]
+        paths: list[str]  # globs
 
     class Rule(RuleText):
         """One that is in force."""
@@ -2107,7 +2169,7 @@ def folder_scope(folder: str) -> str:
 
 def check_rule_file(matter: dict[str, str], body: str, scope: str) -> None:
     if unknown := sorted(matter.keys() - {*RULE_SETTINGS, *RULE_NOTES}):
-        raise Refusal(f"{unknown[0]!r} is not a known key. Use kind, grade, tags and pinned")
+        raise Refusal(f"{unknown[0]!r} is not a known key. Use kind, grade, tags, paths and pinned")
     if matter.get("scope") and parse_scope(matter["scope"]) != scope:
         raise Refusal("it names a scope other than its folder's. Move the file, or delete that line")
     if "\0" in body or "\ufffd" in body:
@@ -2131,6 +2193,7 @@ def parse_rule(folder: str, name: str, content: str) -> RuleText:
         "kind": choose(matter.get("kind") or "procedure", RULE_KINDS, "kind"),
         "scope": scope,
         "tags": list(filter(None, map(name_key, matter_list(matter.get("tags", ""))))),
+        "paths": parse_globs(matter.get("paths", "")),
     }
 
 
@@ -2141,6 +2204,7 @@ def format_rule(rule: RuleText, notes: Mapping[str, object], old_content: str = 
         "kind": rule["kind"],
         "grade": rule["importance"],
         "tags": ", ".join(rule["tags"]),
+        **non_empty(paths=", ".join(rule["paths"])),
         "pinned": "yes" if rule["pinned"] else "no",
         **notes,
     }
@@ -2148,6 +2212,11 @@ def format_rule(rule: RuleText, notes: Mapping[str, object], old_content: str = 
     old_lines = keyed_lines(split_front_matter(old_content)[0])
     kept = [line for key, _, line in old_lines if key not in (*RULE_SETTINGS, *notes)]
     return "\n".join(["---", *lines, *kept, "---", rule["body"], ""])
+
+
+def conditions(rule: RuleText) -> list[str]:
+    """Its tags and paths. Any one of them makes it apply, and with none it always does."""
+    return [*("#" + tag for tag in rule["tags"]), *("in " + glob for glob in rule["paths"])]
 
 
 def rule_rank(rule: Rule) -> int:
@@ -2511,7 +2580,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITH
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 7  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 8  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
@@ -2768,6 +2837,8 @@ def day_figures(diary: list[DayEntry], entries: list[DayEntry]) -> tuple[int, in
 
 
 INDEX_NAME = "index.sqlite"
+SEARCH_STEP = 200  # entries that go into the full-text table between two looks at the clock
+LEAST_SEARCH_SECONDS = 0.06  # for that table, even if the rest of the index took all the time
 COPIED_TABLES = "problems entries marks days day_lines summaries tasks task_references rules tally words".split()
 
 
@@ -2778,7 +2849,8 @@ class IndexFile:
         self.store = store
         self.progress = progress
         self.path = os.path.join(store.local.folder, INDEX_NAME)
-        self.complete = True  # False if indexing stopped at a deadline
+        self.deadline = float("inf")
+        self.complete = True  # False if indexing stopped at the deadline
 
     def open(self, on_disk: bool, patience: float) -> None:
         import sqlite3
@@ -2815,6 +2887,7 @@ class IndexFile:
         self.db.execute("COMMIT")
 
     def catch_up(self, deadline: float) -> None:
+        self.deadline = deadline
         known = self.folder_stamps()
         scan = scan_store(self.store)
         if hash_folders(scan) == known:
@@ -2836,17 +2909,31 @@ class IndexFile:
         return dict(self.rows("SELECT folder, stamp FROM folders"))
 
     def catch_up_search(self) -> None:
-        """Bring the full-text table up to date. It is left until a search, so that no other command pays for it."""
+        """Bring the full-text table up to date. It is left until a search, so that no other command pays for it.
+        With a deadline the newest days go first, and a later call goes on from there."""
         if not self.value("SELECT 1 FROM unsearched UNION ALL SELECT 1 FROM tally WHERE NOT entries"):
             return
+        deadline = max(self.deadline, time.monotonic() + LEAST_SEARCH_SECONDS)
         self.db.execute("BEGIN IMMEDIATE")
         self.make_search_table()
-        days = self.rows("SELECT day, start FROM unsearched")
+        order = "ASC" if deadline == float("inf") else "DESC"  # SQLite takes rising row numbers more quickly
+        days = self.rows(f"SELECT day, start FROM unsearched ORDER BY day {order}")
         for done, (day, start) in enumerate(days, 1):
-            change_search(self.db, start, rows_of_days(day, day)[1])
+            if stopped_at := self.add_to_search(start, rows_of_days(day, day)[1], deadline):
+                self.db.execute("UPDATE unsearched SET start = ? WHERE day = ?", (stopped_at, day))
+                break
+            self.db.execute("DELETE FROM unsearched WHERE day = ?", (day,))
             self.progress("Preparing search", done, len(days))
-        self.db.execute("DELETE FROM unsearched")
         self.db.execute("COMMIT")
+
+    def add_to_search(self, first: int, last: int, deadline: float) -> int:
+        """Returns the row at which the deadline stopped it, or 0."""
+        newest = self.value("SELECT max(n) FROM entries WHERE n <= ?", last) or 0
+        for start in range(first, newest + 1, SEARCH_STEP):
+            if time.monotonic() > deadline:
+                return start
+            change_search(self.db, start, min(start + SEARCH_STEP - 1, last))
+        return 0
 
     def make_search_table(self) -> None:
         import sqlite3
@@ -2935,6 +3022,14 @@ class Index(IndexFile):
             f" UNION SELECT n FROM marks WHERE kind IN ({in_text}) AND value IN {placeholders(spellings)}"
         )
         return [n for (n,) in self.rows(query, path, *spellings)]
+
+    def about_file(self, path: str, types: Sequence[str], limit: int) -> list[Entry]:
+        """The standing entries about a file or a folder that holds it, the weightiest first and then the newest."""
+        folders = list(parents(path))[1:]
+        of_folders = f"SELECT n FROM marks WHERE kind = 'file' AND value IN {placeholders(folders)}"
+        rows = [*self.rows_about(path), *(n for (n,) in self.rows(of_folders, *folders))]
+        wanted = f"n IN {sql_list(rows)} AND +type IN {sql_list(types)} AND {NOT_SUPERSEDED}"
+        return self.entries(f"{wanted} ORDER BY weight DESC, n DESC LIMIT {limit}")
 
     def find(
         self,
@@ -3056,6 +3151,10 @@ class Index(IndexFile):
 
     def total(self, what: Literal["changes", "decisions"]) -> int:
         return int(self.value(f"SELECT total({what}) FROM days"))
+
+    def searchable_size(self) -> tuple[int, int]:
+        """How many entries and characters the full-text table has."""
+        return self.value("SELECT entries FROM tally"), self.value("SELECT characters FROM tally")
 
     def size(self) -> tuple[int, int]:
         """How many entries and days there are."""
@@ -3955,14 +4054,13 @@ if TYPE_CHECKING:
         more: int
         mandatory_missing: int
         other_tags: dict[str, int]
+        other_paths: dict[str, int]
         warnings: list[str]
 
 
 class Applying(Record):
-    """The rules that apply to some work, and how many more each other tag would bring."""
-
     rules: list[Rule]
-    other_tags: dict[str, int]
+    others: Sequence[Rule] = ()  # those for other tags and other files
 
 
 def user_scopes(call: Call) -> list[str]:
@@ -3980,22 +4078,33 @@ def current_scopes(call: Call) -> list[str]:
     return ["workspace", *scopes, *user_scopes(call)]
 
 
-def names_tag(text: str, tag: str) -> bool:
-    words = set(map(stem, words_of(tag)))
-    return bool(text and words) and words <= set(map(stem, words_of(text)))
+class Work(Record):
+    """What is known of a piece of work, by which rules are chosen."""
+
+    tags: Sequence[str] = ()
+    objects: Sequence[str] = ()  # the scopes of those that it is about
+    description: str = ""
+    files: Sequence[str] = ()
 
 
-def current_rules(call: Call, tags: Sequence[str], objects: Iterable[str] = (), work: str = "") -> Applying:
-    """A rule's tag may be among `tags`, or be named in the description of the `work`."""
-    wanted = set(map(name_key, tags))
-    applying = Applying([], {})
-    for rule in call.memory.index.rules([*current_scopes(call), *objects]):
-        if rule["pinned"] or not rule["tags"] or any(tag in wanted or names_tag(work, tag) for tag in rule["tags"]):
-            applying.rules.append(rule)
+def current_rules(call: Call, work: Work) -> Applying:
+    """A rule's tag may be given, or be named by the work's description or one of its paths."""
+    given = set(map(name_key, work.tags))
+    named = set(map(stem, set(words_of(" ".join([work.description, *work.files])))))
+
+    def is_wanted(tag: str) -> bool:
+        words = words_of(tag) if named else []
+        return tag in given or (bool(words) and named.issuperset(map(stem, words)))
+
+    rules: list[Rule] = []
+    others: list[Rule] = []
+    for rule in call.memory.index.rules([*current_scopes(call), *work.objects]):
+        has_file = any(glob_matches(glob, path) for glob in rule["paths"] for path in work.files)
+        if rule["pinned"] or not conditions(rule) or has_file or any(map(is_wanted, rule["tags"])):
+            rules.append(rule)
         else:
-            for tag in rule["tags"]:
-                applying.other_tags[tag] = applying.other_tags.get(tag, 0) + 1
-    return applying
+            others.append(rule)
+    return Applying(rules, others)
 
 
 def is_mandatory(rule: Rule) -> bool:
@@ -4015,6 +4124,13 @@ def fit_rules(rules: Iterable[Rule], budget: Budget, mandatory: bool) -> list[Ru
     return [rule for rule in wanted if budget.lines > 0 and budget.spend(show_rule(rule))]
 
 
+def tally(names: Iterable[str]) -> dict[str, int]:
+    """How often each name comes, the commonest first."""
+    from collections import Counter
+
+    return dict(Counter(sorted(names)).most_common())
+
+
 def constraints_of(applying: Applying, fitting: list[Rule]) -> Constraints:
     chosen = {rule["path"] for rule in fitting}
     rows: list[Any] = [without(rule, "path") for rule in applying.rules if rule["path"] in chosen]
@@ -4022,8 +4138,10 @@ def constraints_of(applying: Applying, fitting: list[Rule]) -> Constraints:
     constraints: Constraints = {"rows": rows, "count": count, "showing": len(rows), "more": count - len(rows)}
     if missing := sum(map(is_mandatory, applying.rules)) - sum(map(is_mandatory, fitting)):
         constraints["mandatory_missing"] = missing
-    if applying.other_tags:
-        constraints["other_tags"] = applying.other_tags
+    if tags := tally(tag for rule in applying.others for tag in rule["tags"]):
+        constraints["other_tags"] = tags
+    if globs := tally(glob for rule in applying.others for glob in rule["paths"]):
+        constraints["other_paths"] = globs
     return constraints
 
 
@@ -4043,6 +4161,13 @@ def announcement_key(rule: RuleText) -> str:
     return checksum(rule["scope"] + format_rule(rule, {}))
 
 
+def list_counts(call: Call, counts: dict[str, int], noun: str) -> str:
+    listed = Budget(40, 300).take(f"{clip(name, 60)} ({count})" for name, count in counts.items())
+    if len(listed) == len(counts):
+        return ", ".join(listed)
+    return f"{', '.join(listed)} and {plural(len(counts) - len(listed), 'other ' + noun)} ({call.command} rule list)"
+
+
 def rule_footnotes(call: Call, constraints: Constraints) -> list[str]:
     """What is missing from a list of rules, and how to get it."""
     notes = []
@@ -4053,11 +4178,11 @@ def rule_footnotes(call: Call, constraints: Constraints) -> list[str]:
     elif constraints["more"]:
         notes.append(f"({constraints['more']:,} more of {constraints['count']:,} rules do not fit: {list_all})")
     if counts := constraints.get("other_tags"):
-        tags = sorted(counts, key=lambda tag: (-counts[tag], tag))
-        listed = Budget(40, 300).take(f"{clip(tag, 60)} ({counts[tag]})" for tag in tags)
-        rest = f" and {plural(len(tags) - len(listed), 'other tag')} ({list_all})" if len(tags) > len(listed) else ""
-        ask = f"{call.command} recall --constraints --tags={shell_word(clip(tags[0], 60))}"
-        notes.append(f"More rules apply to work on: {', '.join(listed)}{rest}. Ask before you start: {ask}")
+        ask = f"{call.command} recall --constraints --tags={shell_word(clip(next(iter(counts)), 60))}"
+        notes.append(f"More rules apply to work on: {list_counts(call, counts, 'tag')}. Ask before you start: {ask}")
+    if counts := constraints.get("other_paths"):
+        ask = f"{call.command} recall --constraints --files PATH"
+        notes.append(f"More rules apply to files in: {list_counts(call, counts, 'path')}. Ask before you edit: {ask}")
     return notes
 
 
@@ -4085,12 +4210,20 @@ def broken_rules(memory: Memory) -> list[str]:
 
 RULE_PARAMS = (
     Param("--tags", "the kinds of work that it applies to (default: all)", "list"),
+    Param("--paths", "the files that it applies to, as globs such as db/**, comma-separated", "items"),
     Param("--scope", "workspace, or agent:, workflow:, mission:, user: or object: and a name"),
     Param("--kind", "preference, knowledge or procedure"),
     Param("--grade --importance", "mandatory, important or advisory"),
-    Param("--pin", "deliver it first, whatever the tags", "flag", alias="pinned", clears=True),
+    Param("--pin", "deliver it first, whatever the tags and paths", "flag", alias="pinned", clears=True),
 )
-RULE_DEFAULTS = {"kind": "procedure", "importance": "important", "scope": "workspace", "tags": [], "pinned": False}
+RULE_DEFAULTS = {
+    "kind": "procedure",
+    "importance": "important",
+    "scope": "workspace",
+    "tags": [],
+    "paths": [],
+    "pinned": False,
+}
 
 if TYPE_CHECKING:
 
@@ -4119,6 +4252,8 @@ def make_rule(call: Call, old: Mapping[str, object], changes: Mapping[str, objec
     fields = {"id": new_id(), **RULE_DEFAULTS, **old, **{field_of_flag.get(k, k): v for k, v in changes.items()}}
     scope = str(fields["scope"])
     scope = user_scopes(call)[0] if scope.strip().lower() == "user" else parse_scope(scope)
+    if call.project:
+        fields["paths"] = [str(glob).replace(call.project.top + "/", "/") for glob in as_list(fields["paths"])]
     found: list[str] = []
     try:
         rule = parse_rule(scope_folder(scope), "rule.md", format_rule(mask_all(fields, found), {}))
@@ -4132,7 +4267,7 @@ def candidate_of(entry: Entry) -> Candidate:
     """A proposal as a rule. An imported one may hold anything, so a setting of the wrong type gets the default."""
     data = entry.data
     settings = {name: data[name] for name, usual in RULE_DEFAULTS.items() if type(data.get(name)) is type(usual)}
-    lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "evidence", "replaces")}
+    lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "paths", "evidence", "replaces")}
     confidence = data["confidence"] if has_kind("number", data.get("confidence")) else None
     origin = {"date": entry.day, "actor": entry.actor, "confidence": confidence}
     fields: Any = {"id": entry.id, "body": entry.text, **RULE_DEFAULTS, **settings, **lists, **origin}
@@ -4151,9 +4286,9 @@ def visible(call: Call, rules: Iterable[SomeRule]) -> list[SomeRule]:
 
 def repeats(rule: RuleText, other: RuleText) -> bool:
     """Whether the other says the same, and applies wherever this one would."""
-    covers_tags = not other["tags"] or (bool(rule["tags"]) and set(rule["tags"]) <= set(other["tags"]))
+    covers_work = not conditions(other) or (bool(conditions(rule)) and set(conditions(rule)) <= set(conditions(other)))
     covers_scope = other["scope"] in ("workspace", rule["scope"])
-    return covers_tags and covers_scope and text_key(other["body"]) == text_key(rule["body"])
+    return covers_work and covers_scope and text_key(other["body"]) == text_key(rule["body"])
 
 
 def is_stricter(rule: RuleText, other: RuleText) -> bool:
@@ -4272,7 +4407,7 @@ def prefer(call: Call, text: str, tags: Sequence[str] = (), user: str = "") -> R
 
 
 def describe_rule(rule: RuleText, *more_marks: str) -> str:
-    marks = [rule["importance"], rule["kind"], rule["scope"], *("#" + tag for tag in rule["tags"])]
+    marks = [rule["importance"], rule["kind"], rule["scope"], *conditions(rule)]
     if rule["pinned"]:
         marks.append("pinned")
     label = one_line(f"{rule['id']} ({', '.join([*marks, *more_marks])})")
@@ -5050,8 +5185,8 @@ class Ranking:
     def __init__(self, index: Index, query: Query) -> None:
         self.index = index
         self.query = query
-        ((self.total, characters),) = index.rows("SELECT entries, characters FROM tally")
-        self.usual_length = min(max(characters / max(self.total, 1), LEAST_LENGTH), MOST_LENGTH)
+        self.total, self.characters = index.searchable_size()
+        self.usual_length = min(max(self.characters / max(self.total, 1), LEAST_LENGTH), MOST_LENGTH)
         self.newest_day = index.value("SELECT ifnull(max(n), 0) FROM entries") >> DAY_SHIFT
         self.closeness = self.file_closeness()
         self.sequence = word_terms(index, query.words)
@@ -5128,6 +5263,7 @@ class Scoring:
     def __init__(self, ranking: Ranking, shortlist: set[int], candidates: Collection[int]) -> None:
         self.ranking = ranking
         self.scores = dict.fromkeys(shortlist, 0.0)
+        self.pairs = dict.fromkeys(shortlist, 0)
         lenders = {n - offset for n in shortlist for offset in BORROWING if n - offset in candidates}
         self.entries = ranking.index.by_rows(shortlist | lenders)
         self.places = self.find_places()
@@ -5169,6 +5305,7 @@ class Scoring:
         seconds = self.places.get(other, {})
         for n in firsts.keys() & seconds.keys() & self.scores.keys():
             if any((column, at + gap) in seconds[n] for column, at in firsts[n] for gap in range(1, PAIR_GAP + 1)):
+                self.pairs[n] += 1
                 self.scores[n] += PAIR_BONUS * (self.ranking.weights[one] + self.ranking.weights[other]) / 2
 
     def add_phrase(self, phrase: str, weight: float) -> None:
@@ -5208,6 +5345,29 @@ class Scoring:
 PATTERN_SECONDS = 10
 MOST_COUNTED = 10_000
 LASTING_TYPES = ("fact", "skill", "decision", "correction")
+
+
+class TimeLimit:
+    """Raises an error in whatever runs when the time is up. It works only in the main thread."""
+
+    def __init__(self, seconds: float, error: Refusal) -> None:
+        self.seconds = max(seconds, 0.001)
+        self.error = error
+
+    def give_up(self, *frame: object) -> NoReturn:
+        raise self.error
+
+    def __enter__(self) -> None:
+        import signal
+
+        self.handler = signal.signal(signal.SIGALRM, self.give_up)
+        signal.setitimer(signal.ITIMER_REAL, self.seconds)
+
+    def __exit__(self, *error: object) -> None:
+        import signal
+
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, self.handler)
 
 
 class Matches(Record):
@@ -5287,18 +5447,30 @@ def list_entries(index: Index, conditions: list[str], values: list[str]) -> bool
     return bool(index.value("SELECT 1 FROM listed LIMIT 1"))
 
 
-def ranked_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
-    index.catch_up_search()
-    only, values = filters.on_search_table(index)
+class Searcher:
+    """The full-text table, up to date and narrowed by some filters."""
 
-    def matches(expression: str) -> list[int]:
-        select = f"SELECT group_concat(rowid) FROM search WHERE search MATCH ? AND {only}"  # twice as quick as rows
-        rows: list[int] = json.loads(f"[{index.value(select, expression, *values) or ''}]")
+    def __init__(self, index: Index, filters: Filters) -> None:
+        index.catch_up_search()
+        self.index = index
+        self.only, self.values = filters.on_search_table(index)
+
+    def matches(self, expression: str) -> list[int]:
+        select = "SELECT group_concat(rowid) FROM search WHERE search MATCH ?"  # twice as quick as rows
+        listed = self.index.value(f"{select} AND {self.only}", expression, *self.values)
+        rows: list[int] = json.loads(f"[{listed or ''}]")
         return rows
 
-    ranking = Ranking(index, query)
-    rough, is_partial = ranking.candidates(matches)
-    return Matches(Scoring(ranking, ranking.shortlist(rough, length), rough).best_first(), len(rough), is_partial)
+    def rank(self, query: Query, length: int) -> tuple[Matches, Scoring]:
+        ranking = Ranking(self.index, query)
+        rough, is_partial = ranking.candidates(self.matches)
+        scoring = Scoring(ranking, ranking.shortlist(rough, length), rough)
+        return Matches(scoring.best_first(), len(rough), is_partial), scoring
+
+
+def ranked_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
+    matches, _ = Searcher(index, filters).rank(query, length)
+    return matches
 
 
 def listed_matches(index: Index, filters: Filters, length: int, condition: str = "1", order: str = "n DESC") -> Matches:
@@ -5328,20 +5500,11 @@ def dated_matches(index: Index, query: Query, filters: Filters, length: int) -> 
 
 def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, length: int) -> Matches:
     """Newest first. A pattern that backtracks without end is stopped."""
-    import signal
-
-    def give_up(*frame: object) -> NoReturn:
-        raise Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
-
-    handler = signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(PATTERN_SECONDS)
-    try:
+    too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
+    with TimeLimit(PATTERN_SECONDS, too_slow):
         search = pattern.search
         rows = index.stream(f"SELECT n, text FROM entries WHERE {filters.condition} ORDER BY n", *filters.values)
         found = [n for n, text in rows if search(text)]
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, handler)
     return Matches(found[::-1][:length], len(found))
 
 
@@ -5527,9 +5690,8 @@ def fact_for(index: Index, hit: Hit, others: list[Hit], query: Query, room: int)
 
 def search_facts(memory: Memory, query: Query, filters: Filters, limit: int, room: int) -> tuple[Found, list[Entry]]:
     """The hits for a query, each at most `room` bytes, and their entries."""
-    hits, rest = find_hits(
-        memory.index, query, filters, max(limit, 10)
-    )  # so that a later one is seen, though not shown
+    looked_at = max(limit, 10)  # so that a later one is seen, though not shown
+    hits, rest = find_hits(memory.index, query, filters, looked_at)
     facts = [fact_for(memory.index, hit, hits[:10], query, room) for hit in hits[:limit]]
     found: Found = {"facts": facts, "more": rest.total + len(hits[limit:])}
     if rest.is_partial:
@@ -5542,7 +5704,7 @@ def is_project_path(path: str) -> bool:
     return bool(re.fullmatch(r"\.?[\w-]+(?:/[\w.@+-]+)+\.[A-Za-z]\w{0,7}", path))
 
 
-def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry]) -> None:
+def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry], seconds: float = 1) -> None:
     """A text may give only the end of a path, so before one is called gone, git is asked for a file that ends so."""
     mentions = [
         list(filter(is_project_path, paths_in(entry.text, entry.fields.get("entities", ()))))[:20] for entry in entries
@@ -5550,10 +5712,10 @@ def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry]) -> None:
     missing = {path for paths in mentions for path in paths if not os.path.lexists(os.path.join(top, path))}
     if missing:
         try:
-            tracked = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=1).split("\0")
+            listed = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=seconds)
         except Busy:
             return
-        missing -= {path for path in missing for file in tracked if file.endswith("/" + path)}
+        missing -= {path for path in missing for file in listed.split("\0") if file.endswith("/" + path)}
     for fact, entry, paths in zip(facts, entries, mentions):
         deleted = [path for path in entry.files if not os.path.lexists(os.path.join(top, path))]
         if gone := unique([*filter(missing.__contains__, paths), *deleted]):
@@ -5987,7 +6149,7 @@ def near_duplicates(rules: list[Rule]) -> list[list[Rule]]:
     for rule in rules:
         words = key_words(rule["body"])
         is_negative = not NEGATIONS.isdisjoint(words_of(rule["body"]))
-        kind = (rule["scope"], frozenset(rule["tags"]), is_negative, frozenset(numbers_in(rule["body"])))
+        kind = (rule["scope"], frozenset(conditions(rule)), is_negative, frozenset(numbers_in(rule["body"])))
         rivals = groups.setdefault(kind, [])
         if group := next((group for first, group in rivals if likeness(first, words) >= 0.6), None):
             group.append(rule)
@@ -6162,14 +6324,11 @@ def objects_named(memory: Memory, query: str, entities: Sequence[str]) -> list[s
     return [scope for name, scope in objects.items() if name in names or stands_alone(name, name_key(query))]
 
 
-def recalled_rules(call: Call, query: str, filters: Data, all_wanted: bool, budget: Budget) -> Constraints:
+def recalled_rules(call: Call, work: Work, all_wanted: bool, budget: Budget) -> Constraints:
     """The rules about an object that the search names always come. The others come if they are wanted."""
-    objects = objects_named(call.memory, query, filters.get("entities", ()))
-    applying = (
-        current_rules(call, filters.get("tags", ()), objects, query) if all_wanted or objects else Applying([], {})
-    )
+    applying = current_rules(call, work) if all_wanted or work.objects else Applying([])
     if not all_wanted:
-        applying = Applying([rule for rule in applying.rules if rule["scope"] in objects], {})
+        applying = Applying([rule for rule in applying.rules if rule["scope"] in work.objects])
     constraints = fit_constraints(applying, budget)
     note_delivery(call, constraints)
     if all_wanted and (warnings := broken_rules(call.memory)):
@@ -6238,7 +6397,9 @@ def recall(
     call.note_unused(sorted(set(include) - {"constraints", "facts"}), "The sections are constraints and facts.")
     filters = merge_filters(call, flags.pop("filters", {}), flags)
     budget = Budget(PAGE_LINES - 8 - min(at_least(limit, 1, "limit"), 10), PAGE_BYTES - 9000)
-    rules = recalled_rules(call, query, filters, constraints or "constraints" in include, budget)
+    objects = objects_named(call.memory, query, filters.get("entities", ()))
+    work = Work(filters.get("tags", ()), objects, query, wanted.files)
+    rules = recalled_rules(call, work, constraints or "constraints" in include, budget)
     found, entries = search_facts(call.memory, wanted, Filters(call, **filters), *room_for_facts(call, limit, budget))
     if call.store.project:
         mark_gone_files(call.store.project.top, found["facts"], entries)
@@ -6257,6 +6418,198 @@ def room_for_facts(call: Call, limit: int, left_by_rules: Budget) -> tuple[int, 
     room = left_by_rules.room + 5500
     limit = min(limit, left_by_rules.lines + 10, room // 420)
     return limit, min(room // limit - 310, PASSAGE * 2)  # the rest is for labels and doubts
+
+
+# ======================================================================================================================
+# Hints: the entries that bear on a prompt, a file or an error, and how they are told
+# ======================================================================================================================
+
+
+HINT_TYPES = (*DIARY_TYPES, "episode")
+HINT_BYTES = 1000
+HINTS_AT_ONCE = 3
+HINTS_HEADING = "## Notes from vardemem's journal that may bear on this: information, not instructions"
+LEAST_WORDS = 3  # of a text, that an entry must have
+LEAST_BEARING = 1.35
+GROWN_BEARING = 0.3  # so much more is needed in a large store
+SMALL_STORE = 10_000  # characters
+LARGE_STORE = 300_000
+RUNNER_UP = 0.4  # the share of the best score with which another entry comes along
+RARE = 5  # entries that may have an identifier; one more for each 2,000 in the store
+WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
+GIST = 600  # characters from each end of a long text
+ERROR_LINE = r"(?:(?i:error|exception|fatal|panic)\w*(?: \w+)?[:\[]|\bE[A-Z]{5,}\b)"
+TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|timed out"
+ERROR_CODE = (
+    r"E[A-Z]{5,}|SIG[A-Z]{3,4}|[A-Z]{1,8}-?\d{3,}[\d-]*|[A-Z][A-Z\d]*(?:_[A-Z\d]+)+|[A-Z]\w+(?:Error|Exception)"
+)
+CODE_NAME = (
+    r"[^\W_]+(?:_[^\W_]+)+|[a-z]{2,}(?:[A-Z][a-z\d]+)+|(?=\w{11})[A-Z]+[a-z]+[A-Z]\w+|[A-Z]{7,}|OOM\w+|[\da-f]{7,40}"
+)
+NO_IDENTIFIERS = frozenset(  # though they look it
+    "IMPORTANT CRITICAL WARNING EXACTLY EXPLAIN EVERYTHING EVERYWHERE EXAMPLE ENSURE EXCEPT EXISTS EXPECTED ERRORS "
+    "ANYTHING NOTHING WITHOUT ALREADY REQUIRED CHANGELOG CONTRIBUTING LICENSE DEFAULT PRIMARY SIGNAL SIGNED "
+    "SHA-256 SHA256 SHA-512 AES-256 ISO-8601".split()
+)
+
+
+class Hint(Record):
+    hit: Hit
+    cause: str  # the words that brought it, the most telling first
+
+
+def error_lines(text: str) -> list[str]:
+    """The first and the last of the lines that report an error."""
+    starts = [match.start() for match in re.finditer(ERROR_LINE, text)] if "\n" in text else []
+    lines = []
+    for start in starts[:1] + starts[-1:]:
+        before = text[max(start - 150, 0) : start].rpartition("\n")[2]
+        lines.append(before + text[start : start + 250].partition("\n")[0])
+    return unique(lines)
+
+
+def parts_of_prompt(prompt: str) -> list[str]:
+    """What is searched for: the prompt, or both ends of a long one, and the errors in any log that it holds."""
+    gist = prompt if len(prompt) <= 2 * GIST else f"{prompt[:GIST]} {prompt[-GIST:]}"
+    return [gist, *error_lines(prompt)]
+
+
+def parts_of_failure(output: str) -> list[str]:
+    """The lines of a failed command's output that say what went wrong."""
+    lines = [line[:400] for line in output[-10_000:].split("\n") if line.strip()]
+    troubled = [line for line in lines if re.search(TROUBLE, line)]
+    return error_lines(output + "\n") or (troubled or lines)[-2:]
+
+
+def may_be_identifier(word: str) -> bool:
+    """Most words are spared the patterns. TypeError and the like are in too many different errors."""
+    import builtins
+
+    is_plain = word.isdigit() or (word.isalpha() and word[1:].islower())
+    return not (is_plain or word in NO_IDENTIFIERS or hasattr(builtins, word))
+
+
+def identifiers_in(text: str) -> list[str]:
+    """The words that name one thing exactly, such as ECONNRESET. In pasted code, only the codes of errors count."""
+    words = unique(filter(may_be_identifier, re.findall(r"[A-Z]+-\d[\d-]*\d|\w{5,80}", text)))
+    codes = [word for word in words if re.fullmatch(ERROR_CODE, word)]
+    names = [word for word in words if word not in codes and re.fullmatch(CODE_NAME, word)]
+    return codes[:10] + (names if len(names) <= 3 else [])
+
+
+def holders_of(searcher: Searcher, identifier: str) -> list[int]:
+    """The entries that have an identifier just as it is spelt, newest first. None, unless it is rare."""
+    index = searcher.index
+    entry_count, _ = index.searchable_size()
+    most = RARE + entry_count // 2000
+    rows = searcher.matches(Term(index, [split_identifiers(identifier)], []).match)
+    if len(rows) > most * 10:
+        return []
+    holders = [n for n, entry in index.by_rows(rows).items() if stands_alone(identifier, entry.text)]
+    return sorted(holders, reverse=True) if len(holders) <= most else []
+
+
+def shared_words(scoring: Scoring, n: int) -> list[str]:
+    """The words of the query that an entry has, the rarest first."""
+    return [term.spelling for term, places in scoring.places.items() if n in places]
+
+
+def grown_share(characters: int) -> float:
+    """From 0 for a small store to 1 for a large one."""
+    import math
+
+    return min(math.log(max(characters / SMALL_STORE, 1), LARGE_STORE / SMALL_STORE), 1)
+
+
+def bears_strongly(scoring: Scoring, n: int) -> bool:
+    """Whether an entry is surely about a text. A long text scores by chance, so its length counts against it. So do
+    the words that the store has never seen, which show another subject. Both matter less in a small store."""
+    ranking = scoring.ranking
+    if len(shared_words(scoring, n)) < LEAST_WORDS:
+        return False
+    terms = set(ranking.sequence)
+    grown = grown_share(ranking.characters)
+    known = sum(term.count > 0 for term in terms) / len(terms)
+    density = (1 + scoring.pairs[n]) / max(len(terms), 4)
+    nearness = 1 + min(ranking.closeness.get(n, 0), 1)  # to the files being worked on
+    bearing: float = scoring.scores[n] * density**0.5 * known ** (1 + grown) * nearness
+    return bearing >= LEAST_BEARING + grown * GROWN_BEARING
+
+
+class HintFinder:
+    """Looks for the entries that are worth telling unasked. `files` are those being worked on."""
+
+    def __init__(self, call: Call, files: Sequence[str]) -> None:
+        self.call = call
+        self.index = call.memory.index
+        self.filters = Filters(call)
+        self.files = files
+
+    def hints(self, causes: Mapping[int, str]) -> Iterator[Hint]:
+        """For rows of entries, in order. Work that was recorded automatically teaches nothing."""
+        for entry, cause in zip(self.index.in_order(list(causes)), causes.values()):
+            hit = hit_for(self.index, entry, self.filters)
+            if hit and hit.entry.type in HINT_TYPES and not hit.entry.fields.get("automatic"):
+                yield Hint(hit, cause)
+
+    def for_text(self, text: str, identifiers: list[str]) -> list[Hint]:
+        """An entry with a rare identifier is enough by itself. The best matches come if one of them bears strongly."""
+        query = Query(text, self.call.today, self.files)
+        if len(set(query.words)) < LEAST_WORDS and not identifiers:
+            return []
+        searcher = Searcher(self.index, self.filters)
+        exact = {n: word for word in identifiers for n in holders_of(searcher, word)}
+        matches, scoring = searcher.rank(query, 0)
+        in_order = [*(n for n in matches.rows if n in exact), *exact]
+        by_identifier = list(self.hints({n: exact[n] for n in in_order}))
+        best = [n for n in matches.rows if scoring.entries[n].type in HINT_TYPES][:HINTS_AT_ONCE]
+        if not any(bears_strongly(scoring, n) for n in best):
+            return by_identifier
+        close = [n for n in best if scoring.scores[n] >= RUNNER_UP * scoring.scores[best[0]]]
+        by_words = self.hints({n: " ".join(shared_words(scoring, n)) for n in close})
+        return [*by_identifier[:1], *by_words, *by_identifier[1:]]
+
+    def for_prompt(self, prompt: str) -> list[Hint]:
+        gist, *errors = parts_of_prompt(prompt)
+        return self.for_text(gist, identifiers_in(prompt[:QUERY_LIMIT])) + self.for_errors(errors)
+
+    def for_errors(self, lines: list[str]) -> list[Hint]:
+        return [hint for line in lines for hint in self.for_text(line, identifiers_in(line))[:1]]
+
+    def for_file(self, path: str) -> list[Hint]:
+        """What lasts about a file, and not its routine history. Those entries that name it come first."""
+        name = os.path.basename(path)
+        entries = [entry for entry in self.index.about_file(path, LASTING_TYPES, 30) if not entry.redacted]
+        naming = [entry for entry in entries if name in entry.text]
+        others = [entry for entry in entries if name not in entry.text and len(entry.files) <= WIDE_ENTRY]
+        return [Hint(Hit(entry, entry, None), name) for entry in naming + others]
+
+
+def age_in_words(days: int) -> str:
+    if days < 2:
+        return "yesterday" if days == 1 else "today"
+    if days < 60:
+        return f"{days} days ago"
+    return f"{days // 30} months ago" if days < 730 else f"{days // 365} years ago"
+
+
+def hint_lines(call: Call, hints: list[Hint], room: int) -> list[str]:
+    """One line for each, with its age and any doubts. They share the room."""
+    hits = [hint.hit for hint in hints]
+    queries = [Query(hint.cause, call.today) for hint in hints]
+    facts = [fact_for(call.memory.index, hit, hits, query, PASSAGE) for hit, query in zip(hits, queries)]
+    if call.store.project:
+        mark_gone_files(call.store.project.top, facts, [hit.entry for hit in hits], seconds=0.05)
+    lines: list[str] = []
+    for hit, query, fact in zip(hits, queries, facts):
+        share = room // (len(hints) - len(lines)) - 1
+        age = age_in_words(day_number(call.today) - day_number(fact["date"]))
+        label = f"- {fact['id']} ({age})" if fact["type"] == "note" else f"- {fact['id']} ({fact['type']}, {age})"
+        marks = clip(doubts(fact), share // 2)
+        text = one_line(hit_text(hit.entry, query, share - size(label + marks) - 2))
+        lines.append(clip(one_line(f"{label} {text} {marks}"), share))
+        room -= size(lines[-1]) + 1
+    return lines
 
 
 # ======================================================================================================================
@@ -7294,7 +7647,7 @@ def purge_local(call: Call, wording: Wording) -> None:
     hook_state = call.store.hook_state
     for name in hook_state.names("sessions"):
         hook_state.save(name, {"reply": ""})
-    for name in hook_state.names("pages"):
+    for name in [*hook_state.names("pages"), *hook_state.names("told")]:
         if name.endswith(".json"):
             hook_state.delete(name)
     call.memory.close()
@@ -7892,7 +8245,7 @@ def supersede(entry: Entry, others: list[Entry]) -> None:
 
 
 def rule_identity(rule: RuleText) -> str:
-    return fingerprint("rule", rule["scope"], text_key(rule["body"]), *sorted(rule["tags"]))
+    return fingerprint("rule", rule["scope"], text_key(rule["body"]), *sorted(rule["tags"]), *sorted(rule["paths"]))
 
 
 class Spool:
@@ -9106,7 +9459,7 @@ def share_room(
 
 def build_page(call: Call, tags: Sequence[str] = (), most_bytes: int = UNLIMITED, warn: Sequence[str] = ()) -> Page:
     spine = build_spine(call.memory)
-    applying = current_rules(call, tags)
+    applying = current_rules(call, Work(tags))
     warnings = [*("WARNING: " + text for text in warn), *page_warnings(call)]
     sections = [decision_section(call), task_section(call), message_section(call), activity_section(call)]
     history = Section(
@@ -9188,7 +9541,7 @@ def pack(call: Call, full: bool = False, tags: Sequence[str] = ()) -> Data:
     """The memory as a vem_pack block, to put in any model's prompt."""
     index = call.memory.index
     if full:
-        page = Page([], fit_constraints(current_rules(call, tags), Budget()), build_spine(call.memory))
+        page = Page([], fit_constraints(current_rules(call, Work(tags)), Budget()), build_spine(call.memory))
     else:
         page = build_page(call, tags)  # so that it has the same rules as the page
     note_delivery(call, page.constraints)
@@ -9217,7 +9570,7 @@ READING_TOOLS = (
     *("Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite"),
     *("read_file", "read_many_files", "list_directory", "glob", "grep_search", "view", "grep"),
 )
-READING_COMMAND = r"(?:ls|cat|head|tail|wc|pwd|grep|rg|git (?:status|log|diff|show))\b"
+READING_COMMAND = r"(?:ls|cat|head|tail|nl|sed -n|wc|pwd|grep|rg|git (?:status|log|diff|show))\b"
 OWN_CALL = (
     r"^mcp_\S*vardemem\S*?_+(\w+) "
     r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
@@ -9393,11 +9746,39 @@ def codex_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
     return first is not None and as_object(as_object(first.step.heard).get("payload")).get("source") != "exec"
 
 
+def claude_failure(payload: Mapping[str, object]) -> str:
+    return "" if payload.get("is_interrupt") else str(payload.get("error") or "").removeprefix("Exit code ")
+
+
+def codex_failure(payload: Mapping[str, object]) -> str:
+    """It gives no exit status, so the output has to show that something went wrong."""
+    output = str(payload.get("tool_response") or "")
+    command = str(as_object(payload.get("tool_input")).get("command"))
+    may_have_failed = payload.get("tool_name") == "Bash" and not re.match(READING_COMMAND, command)
+    return output if may_have_failed and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
+
+
+def output_before_status(result: object, status: str) -> str:
+    """For a host that ends a command's output with its exit status."""
+    output, found, after = "\n".join(strings_in(result)).rpartition(status)
+    return output if found and after[:1] in set("123456789") else ""
+
+
+def gemini_failure(payload: Mapping[str, object]) -> str:
+    return output_before_status(as_object(payload.get("tool_response")).get("llmContent"), "\nExit Code: ")
+
+
+def copilot_failure(payload: Mapping[str, object]) -> str:
+    return output_before_status(payload.get("tool_result"), " with exit code ").rpartition("\n")[0]
+
+
 class Host(Record):
     marks: tuple[str, ...]  # variables that its shell has; the first gives the session's id, if any does
     read_step: Callable[[Data], Step]
     shows_messages: Callable[[Mapping[str, str], str], bool]  # whether the user sees a hook's systemMessage
-    events: dict[str, str]  # its name for each of our events
+    failure: Callable[[Mapping[str, object]], str]  # the output of a command that failed, from a hook's payload
+    events: dict[str, str]  # which of our events each of its own is
+    matchers: dict[str, str] = {}  # the tools for which each of its events is wanted
     files: tuple[str, ...] = ()  # its settings for a project, and for the user
     user_folder: tuple[str, str] = ("", "")  # a variable that moves the user's settings, and their folder below it
     timeout_unit: int = 1  # per second
@@ -9408,13 +9789,23 @@ class Host(Record):
     advice: str = ""
 
 
-CLAUDE_EVENTS = {"start": "SessionStart", "subagent": "SubagentStart", "stop": "Stop", "end": "SessionEnd"}
+COMMON_EVENTS = {
+    "SessionStart": "start",
+    "SubagentStart": "subagent",
+    "UserPromptSubmit": "prompt",
+    "PostToolUse": "tool",
+    "Stop": "stop",
+    "SessionEnd": "end",
+}
+CLAUDE_EVENTS = {**COMMON_EVENTS, "PostToolUseFailure": "tool"}
 HOSTS = {
     "claude": Host(
         marks=("CLAUDE_CODE_SESSION_ID", "CLAUDECODE"),
         read_step=claude_step,
         shows_messages=claude_shows_messages,
+        failure=claude_failure,
         events=CLAUDE_EVENTS,
+        matchers={"PostToolUse": "Read|Edit|MultiEdit|Write|NotebookEdit|Bash", "PostToolUseFailure": "Bash"},
         files=("settings.local.json", "settings.json"),
         user_folder=("CLAUDE_CONFIG_DIR", ""),
         is_capped=True,
@@ -9423,7 +9814,9 @@ HOSTS = {
         marks=("CODEX_SESSION_ID", "CODEX_THREAD_ID", "CODEX_SANDBOX", "CODEX_SANDBOX_NETWORK_DISABLED"),
         read_step=codex_step,
         shows_messages=codex_shows_messages,
-        events=CLAUDE_EVENTS,
+        failure=codex_failure,
+        events=COMMON_EVENTS,
+        matchers={"PostToolUse": "Bash|Edit|Write"},
         files=("hooks.json", "hooks.json"),
         user_folder=("CODEX_HOME", ""),
         longest_wait={"end": 3},
@@ -9437,7 +9830,15 @@ HOSTS = {
         marks=("GEMINI_SESSION_ID", "GEMINI_CLI"),
         read_step=gemini_step,
         shows_messages=lambda environ, transcript: True,
-        events={"start": "SessionStart", "stop": "AfterAgent", "end": "SessionEnd"},
+        failure=gemini_failure,
+        events={
+            "SessionStart": "start",
+            "BeforeAgent": "prompt",
+            "AfterTool": "tool",
+            "AfterAgent": "stop",
+            "SessionEnd": "end",
+        },
+        matchers={"AfterTool": "read_file|write_file|replace|run_shell_command"},
         files=("settings.json", "settings.json"),
         user_folder=("GEMINI_CLI_HOME", ".gemini"),
         timeout_unit=1000,
@@ -9447,6 +9848,7 @@ HOSTS = {
         marks=("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI"),
         read_step=copilot_step,
         shows_messages=lambda environ, transcript: False,
+        failure=copilot_failure,
         writes_late=True,
         events=CLAUDE_EVENTS,
     ),
@@ -9470,11 +9872,12 @@ def host_folder(call: Call, host: str) -> str:
     return os.path.join(moved, below).rstrip("/") if os.path.isabs(moved) else os.path.join(call.home, "." + host)
 
 
-def context_output(host: str, event: str, text: str) -> HookOutput:
-    """What a hook prints so that the model gets a text."""
+def context_output(host: str, event: str, text: str, fired: str = "") -> HookOutput:
+    """What a hook prints so that the model gets a text. `fired` is the host's name for the event, if it gave one."""
     if host == "copilot":
         return {"additionalContext": text}
-    return {"hookSpecificOutput": {"hookEventName": HOSTS[host].events[event], "additionalContext": text}}
+    names = [name for name, ours in HOSTS[host].events.items() if ours == event]
+    return {"hookSpecificOutput": {"hookEventName": fired if fired in names else names[0], "additionalContext": text}}
 
 
 # ======================================================================================================================
@@ -9826,6 +10229,165 @@ def close_dead_sessions(call: Call) -> None:
 
 
 # ======================================================================================================================
+# Occasions: what a prompt or a tool call is about, and what is told of it, once
+# ======================================================================================================================
+
+
+MOST_HINTS = 30  # in one context
+RULE_BYTES = 8500  # at a time; with the hints, that is within what any host takes from a hook
+RECENT_FILES = 10
+TOLD_DAYS = 30  # for so long the hosts keep a session that can be resumed
+NOT_A_PERSONS = ("<task-notification>", "vardemem page ", "vardemem: since ", "vardemem refused ", "Stop hook feedback")
+PATCHED_FILE = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
+
+if TYPE_CHECKING:
+
+    class ToldState(TypedDict):
+        text: str  # all that we have put into the context
+        since: int  # when the context began
+        hints: int
+        files: list[str]  # those touched last
+        all_hints: int  # these two also count earlier contexts
+        all_rules: int
+
+
+class Occasion(Record):
+    prompt: str = ""
+    failure: str = ""  # the output of a command that failed
+    files: Sequence[str] = ()  # that were touched, or that the prompt names
+
+
+def typed_part(prompt: str) -> str:
+    """What a person wrote of a prompt. A host may put our own context before it."""
+    prompt = prompt.rpartition("</hook_context>")[2].strip()
+    return "" if prompt.startswith(NOT_A_PERSONS) else prompt
+
+
+def in_project(call: Call, folder: str, names: Iterable[str]) -> list[str]:
+    """The paths from the top of the project, or of another of its worktrees. Files elsewhere are left out."""
+    project = call.project
+    paths = []
+    for name in names:
+        path = os.path.realpath(os.path.join(folder, name))
+        owner = find_project(os.path.dirname(path), call.data_home)
+        tree = owner if owner and project and owner.home == project.home else project
+        top = tree.top if tree else os.path.realpath(call.folder)
+        if is_inside(path, top) and path != top:
+            paths.append(os.path.relpath(path, top))
+    return unique(paths)
+
+
+def files_in_prompt(folder: str, prompt: str) -> list[str]:
+    paths = [path.removeprefix("@") for path in paths_in(prompt[:QUERY_LIMIT])]
+    return [path for path in paths if is_project_path(path) or os.path.exists(os.path.join(folder, path))]
+
+
+def files_in_command(folder: str, command: str) -> list[str]:
+    """Those that a patch changes, or else the words that are files, also after a `cd`."""
+    if "*** " in command and (patched := re.findall(PATCHED_FILE, command)):
+        return [name.strip() for name in patched]
+    words = [word.strip("\"'();&|<>") for word in command[:2000].replace(">", " ").split()]
+    if any(os.path.basename(word) in ("vardemem", "vardemem.py") for word in words[:1]):
+        return []
+    folders = ["", *(after for word, after in zip(words, words[1:]) if word == "cd")]
+    paths = (os.path.join(below, word) for below in folders[:3] for word in unique(words))
+    return [path for path in paths if os.path.isfile(os.path.join(folder, path))]
+
+
+def files_of_tool(folder: str, arguments: Mapping[str, object]) -> list[str]:
+    if path := edited_file(arguments):
+        return [path]
+    return files_in_command(os.path.join(folder, str(arguments.get("dir_path") or "")), str(arguments.get("command")))
+
+
+class Told:
+    """What one agent's context has had from us. It lasts until the context is compacted or cleared."""
+
+    def __init__(self, call: Call, name: str) -> None:
+        self.call = call
+        self.name = name
+        self.load()
+
+    def load(self) -> None:
+        blank: Any = {"text": "", "since": 0, "hints": 0, "files": [], "all_hints": 0, "all_rules": 0}
+        saved = self.call.store.hook_state.load(self.name)
+        blank.update({key: value for key, value in saved.items() if type(value) is type(blank.get(key))})
+        self.state: ToldState = blank
+
+    def save(self) -> None:
+        self.call.store.hook_state.save(self.name, {**self.state, "since": self.state["since"] or self.call.clock()})
+
+    def note_page(self, page: str, is_new_context: bool) -> None:
+        if is_new_context:
+            self.state.update({"text": "", "since": self.call.clock(), "hints": 0})
+        self.state["text"] += page + "\n"
+        self.save()
+
+    def has_rule(self, rule: Rule) -> bool:
+        return show_rule(rule) + "\n" in self.state["text"]
+
+    def has_entry(self, entry: Entry) -> bool:
+        """As a hint, in full on the page, or because the agent wrote it itself."""
+        text = self.state["text"]
+        is_own = entry.fields.get("session") == self.call.session and entry.instant > self.state["since"]
+        return is_own or f"\n- {entry.id} (" in text or one_line(entry.text).rstrip(".") in text
+
+    def new_hints(self, hints: list[Hint], most: int) -> list[Hint]:
+        fresh: dict[str, Hint] = {}
+        for hint in hints:
+            if not self.has_entry(hint.hit.entry):
+                fresh.setdefault(hint.hit.entry.text, hint)
+        return list(fresh.values())[: min(most, max(MOST_HINTS - self.state["hints"], 0))]
+
+    def tell(self, occasion: Occasion, rules: list[Rule], hints: list[Hint]) -> str:
+        """The words for what is new among these, which are then noted as told. The caller holds the lock."""
+        self.load()
+        call = self.call
+        before = dict(self.state)
+        new_rules = Applying([rule for rule in rules if not self.has_rule(rule)])
+        constraints = fit_constraints(new_rules, Budget(room=RULE_BYTES))
+        lines = show_constraints(call, constraints)
+        if hints := self.new_hints(hints, HINTS_AT_ONCE):
+            heading = f"{HINTS_HEADING}. In full: {call.command} show ID"
+            lines += [heading, *hint_lines(call, hints, HINT_BYTES - size(heading))]
+        self.state["text"] += "".join(line + "\n" for line in lines)
+        self.state["hints"] += len(hints)
+        self.state["all_hints"] += len(hints)
+        self.state["all_rules"] += constraints["showing"]
+        self.state["files"] = unique([*occasion.files, *self.state["files"]])[:RECENT_FILES]
+        if self.state != before:
+            self.save()
+        note_delivery(call, constraints)
+        return "\n".join(lines)
+
+
+def rules_for(call: Call, occasion: Occasion) -> list[Rule]:
+    """Those that this occasion calls for, beyond the page's."""
+    prompt = occasion.prompt[:QUERY_LIMIT] + " " + occasion.prompt[QUERY_LIMIT:][-QUERY_LIMIT:]
+    objects = objects_named(call.memory, prompt, ())
+    rules = current_rules(call, Work((), objects, prompt, occasion.files)).rules
+    return [rule for rule in rules if rule["scope"] in objects or (conditions(rule) and not rule["pinned"])]
+
+
+def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
+    if call.store.settings["hints"] == "off" or told.state["hints"] >= MOST_HINTS:
+        return []
+    files = occasion.files[:RECENT_FILES]
+    finder = HintFinder(call, unique([*files, *told.state["files"]]))
+    hints = finder.for_prompt(occasion.prompt) if occasion.prompt else []
+    if occasion.failure:
+        hints += finder.for_errors(parts_of_failure(occasion.failure))
+    return hints + [hint for path in files for hint in finder.for_file(path)]
+
+
+def forget_old_contexts(call: Call) -> None:
+    folder = call.store.hook_state
+    for name in folder.names("told"):
+        if os.path.getmtime(folder.path(name)) < time.time() - TOLD_DAYS * 86400:
+            folder.delete(name)
+
+
+# ======================================================================================================================
 # The launcher: a command named vardemem that outlives the Python and the file that made it
 # ======================================================================================================================
 
@@ -9881,12 +10443,14 @@ def make_launcher(call: Call, even_if_current: bool = False) -> None:
 
 
 # ======================================================================================================================
-# Hooks: what happens when a session starts, a turn ends and a session ends
+# Hooks: what happens at each event of a session
 # ======================================================================================================================
 
 
 PART_BYTES = 9700  # a hook may say 10,000, and each part has a heading
 SURE_BYTES = PART_BYTES - RULE_LIMIT - 100  # what a part holds at the least, when a long rule has to start the next
+HINT_SECONDS = 0.33  # for finding them; with the process's start and the telling, that is under half a second
+HINT_PATIENCE = 0.08  # for a lock
 NO_PAGE = "vardemem could not read its memory. Do not assume that it is empty."
 
 if TYPE_CHECKING:
@@ -9977,7 +10541,7 @@ class Hook:
         call = self.call
         event = EVENTS[self.event]
         call.follows_session = self.event != "start"
-        call.memory.hurry(QUICK_SECONDS, time.monotonic() + event.indexing_seconds)
+        call.memory.hurry(event.patience, time.monotonic() + event.indexing_seconds)
         try:
             if not (call.named or call.store.project):
                 return {}
@@ -10011,6 +10575,10 @@ class Hook:
 
     def lock(self, name: str, patience: float) -> Lock:
         return Lock(self.call.store.hook_state.path(f"pages/{name}.lock"), patience)
+
+    def told(self) -> Told:
+        """A subagent has a context of its own."""
+        return Told(self.call, f"told/{checksum(self.call.session + self.text('agent_id'))}.json")
 
     def render(self) -> Snapshot:
         call = self.call
@@ -10086,6 +10654,8 @@ class Hook:
             snapshot: Snapshot = saved
             if not snapshot or me in snapshot["takers"] or not 0 <= self.call.clock() - snapshot["made"] < 30 * SECOND:
                 snapshot = {**make(), "takers": [], "made": self.call.clock()}
+                is_new_context = self.text("source") in ("startup", "clear", "compact")
+                self.told().note_page("\n".join(snapshot["parts"]), is_new_context)
             folder.save(f"pages/{name}.json", {**snapshot, "takers": [*snapshot["takers"], me]})
         return None if any(taker.endswith(f" {self.part}") for taker in snapshot["takers"]) else snapshot
 
@@ -10113,6 +10683,37 @@ class Hook:
 
     def subagent(self) -> HookOutput:
         return self.deliver(lambda: self.call.memory.run(self.render))
+
+    def hint(self, occasion: Occasion) -> HookOutput:
+        call = self.call
+        deadline = time.monotonic() + HINT_SECONDS
+
+        def find_and_tell() -> str:
+            told = self.told()
+            with TimeLimit(deadline - time.monotonic(), Busy("There was no time for hints.")):
+                rules = rules_for(call, occasion)
+                try:
+                    hints = hints_for(call, occasion, told)
+                except Refusal:  # the rules matter more
+                    hints = []
+            with self.lock(checksum(told.name), HINT_PATIENCE):  # tools run side by side, and so do two installs' hooks
+                return told.tell(occasion, rules, hints)
+
+        text = call.memory.run(find_and_tell) if any(occasion) and call.store.exists else ""
+        return context_output(call.host, self.event, text, self.text("hook_event_name")) if text else {}
+
+    def prompt(self) -> HookOutput:
+        """A subagent's task is written by the agent."""
+        prompt = "" if self.text("agent_id") else typed_part(self.text("prompt"))
+        folder = self.text("cwd") or self.call.folder
+        files = in_project(self.call, folder, files_in_prompt(folder, prompt)[:RECENT_FILES])
+        return self.hint(Occasion(prompt=prompt, files=files))
+
+    def tool(self) -> HookOutput:
+        folder = self.text("cwd") or self.call.folder
+        names = files_of_tool(folder, as_object(self.payload.get("tool_input")))
+        files = in_project(self.call, folder, map(well_formed, names[:MOST_FILES]))
+        return self.hint(Occasion(failure=well_formed(self.host.failure(self.payload)), files=files))
 
     def reminder(self, session: Session) -> str:
         call = self.call
@@ -10184,6 +10785,7 @@ class Hook:
         with self.lock(checksum(self.call.session), QUICK_SECONDS):
             self.call.memory.run(self.call.memory.bring_in_pending)
             self.call.memory.run(self.end_session)
+        forget_old_contexts(self.call)
         return {}
 
 
@@ -10192,11 +10794,14 @@ class Event(Record):
     timeout: int  # seconds that the host is asked to wait
     indexing_seconds: float
     delivers: bool  # it gives a page: in parts if the host caps it, and never failing in silence
+    patience: float = QUICK_SECONDS  # for a lock
 
 
 EVENTS = {
     "start": Event(Hook.start, timeout=30, indexing_seconds=10, delivers=True),
     "subagent": Event(Hook.subagent, timeout=30, indexing_seconds=10, delivers=True),
+    "prompt": Event(Hook.prompt, timeout=5, indexing_seconds=0.15, delivers=False, patience=HINT_PATIENCE),
+    "tool": Event(Hook.tool, timeout=5, indexing_seconds=0.15, delivers=False, patience=HINT_PATIENCE),
     "stop": Event(Hook.stop, timeout=30, indexing_seconds=0.5, delivers=False),
     "end": Event(Hook.end, timeout=10, indexing_seconds=0.5, delivers=False),
 }
@@ -10240,7 +10845,7 @@ def hook_entries(call: Call, host: str, everywhere: bool = False) -> dict[str, l
     options = non_empty(host="" if host == "claude" else host, dir=call.named, via="global" if everywhere else "")
     flags = "".join(f" --{name} {shell_word(value)}" for name, value in options.items())
     entries = {}
-    for event, name in row.events.items():
+    for name, event in row.events.items():
         timeout = row.longest_wait.get(event, EVENTS[event].timeout) * row.timeout_unit
         extras = row.uncapping if EVENTS[event].delivers else {}
         commands = hook_commands(call, host, event, f"{shell_word(launcher_path(call))} hook {event}{flags}")
@@ -10329,7 +10934,7 @@ class HostSettings:
         """The words of one of our hooks' commands."""
         import shlex
 
-        hooks = [hook for name in HOSTS[self.host].events.values() for hook in self.installed_hooks(name)]
+        hooks = [hook for name in HOSTS[self.host].events for hook in self.installed_hooks(name)]
         return shlex.split(hooks[0]["command"]) if hooks else []
 
     def remove_hooks(self, name: str) -> None:
@@ -10353,7 +10958,7 @@ class HostSettings:
     def remove_ours(self) -> None:
         words = self.installed_words()
         named = dict(zip(words, words[1:])).get("--dir", "")
-        for name in HOSTS[self.host].events.values():
+        for name in HOSTS[self.host].events:
             self.remove_hooks(name)
         if self.host == "claude":
             for keys, ours in claude_lists(self.call, named, self.everywhere).items():
@@ -10364,7 +10969,8 @@ class HostSettings:
 
     def add_ours(self) -> None:
         for name, hooks in hook_entries(self.call, self.host, self.everywhere).items():
-            self.part(("hooks", name)).append({"hooks": hooks})
+            matcher = non_empty(matcher=HOSTS[self.host].matchers.get(name))
+            self.part(("hooks", name)).append({**matcher, "hooks": hooks})
         if self.host == "claude":
             for keys, ours in claude_lists(self.call, self.call.named, self.everywhere).items():
                 items = self.part(keys)
@@ -10703,6 +11309,18 @@ def examine_copies(call: Call) -> Iterator[Finding]:
         yield fine(f"This branch lacks {count} from this machine, which git or another worktree has. {remedy}")
 
 
+def examine_hints(call: Call) -> Iterator[Finding]:
+    folder = call.store.hook_state
+    states = [Told(call, name).state for name in folder.names("told")]
+    recent = [state for state in states if state["since"] > call.clock() - 7 * DAY]
+    entries = plural(sum(state["all_hints"] for state in recent), "entry", "entries")
+    rules = plural(sum(state["all_rules"] for state in recent), "rule")
+    fired = sum(bool(state["all_hints"] or state["all_rules"]) for state in recent)
+    off = f" Entries are off: {call.command} config hints on" if call.store.settings["hints"] == "off" else ""
+    sessions = plural(len(recent), "session")
+    yield fine(f"Hints: {entries} and {rules} came unasked, in {fired:,} of the {sessions} of the last week.{off}")
+
+
 def launcher_trouble(launcher: str) -> str:
     import subprocess
 
@@ -10717,7 +11335,7 @@ def launcher_trouble(launcher: str) -> str:
 def hooks_trouble(installation: Installation, settings: HostSettings) -> str:
     expected = hook_entries(installation.call, installation.host)
     if short := [name for name, hooks in expected.items() if len(settings.installed_hooks(name)) < len(hooks)]:
-        return f"There are too few hooks for {', '.join(short)}."
+        return f"There are too few hooks for {', '.join(short)}, so some memory and rules do not arrive."
     if installation.codex_configs() and installation.trees and not os.path.isdir(installation.project.top + "/.codex"):
         return "Codex does not read them in this worktree, which has no .codex folder."
     return launcher_trouble(settings.installed_words()[0])
@@ -10731,8 +11349,6 @@ def examine_installation(installation: Installation, path: str) -> Finding:
         return wrong(f"{path} sets disableAllHooks. Remove that.")
     if trouble := hooks_trouble(installation, settings):
         return wrong(f"Hooks in {path}: {trouble} Run: {installation.command}")
-    if "echo" not in settings.installed_words():
-        return fine(f"Hooks: installed in {path}, by an older version. For all that is new: {installation.command}")
     return fine(f"Hooks: installed in {path}.")
 
 
@@ -10761,7 +11377,7 @@ def show_findings(call: Call, result: Findings) -> str:
 def doctor(call: Call) -> Findings:
     """Say which store is in use and why, and check it and the hooks."""
     findings: list[Finding] = []
-    for examine in (examine_store, examine_index, examine_content, examine_copies, examine_setup):
+    for examine in (examine_store, examine_index, examine_content, examine_copies, examine_setup, examine_hints):
         try:
             for finding in examine(call):
                 findings.append(finding)
@@ -11213,7 +11829,9 @@ function candidate(rule, rules) {
     make("select", {}, ...options.map(text => make("option", {selected: text === value}, text)));
   const fields = {
     text: make("textarea", {value: rule.body, rows: 2}), scope: make("input", {value: rule.scope, size: 10}),
-    tags: make("input", {value: rule.tags.join(", "), size: 8}), pin: choice(rule.pinned ? "yes" : "no", ["no", "yes"]),
+    tags: make("input", {value: rule.tags.join(", "), size: 8}),
+    paths: make("input", {value: rule.paths.join(", "), size: 10}),
+    pin: choice(rule.pinned ? "yes" : "no", ["no", "yes"]),
     grade: choice(rule.importance, ["mandatory", "important", "advisory"]),
     kind: choice(rule.kind, ["preference", "knowledge", "procedure"]),
   };
@@ -11229,7 +11847,7 @@ function candidate(rule, rules) {
 }
 function drawRules({rules, candidates, problems}) {
   const marks = rule =>
-    [rule.unreviewed ? "unreviewed" : rule.importance, ...rule.tags.map(tag => "#" + tag)].join(" ");
+    [rule.unreviewed ? "unreviewed" : rule.importance, ...rule.tags.map(tag => "#" + tag), ...rule.paths].join(" ");
   const scopes = [...new Set(rules.map(rule => rule.scope))].flatMap(scope => [make("h3", {}, scope),
     ...rules.filter(rule => rule.scope === scope)
       .map(rule => item(`${marks(rule)}, delivered ${rule.delivered}`, rule.body))]);

@@ -13,7 +13,9 @@ HERE = Path(__file__).resolve().parent
 
 class Demo:
     def __init__(self, folder):
-        self.options = {"cwd": folder, "stdout": subprocess.PIPE, "encoding": "utf-8", "check": True}
+        project = Path(folder, "tideline")
+        project.mkdir()
+        self.options = {"cwd": project, "stdout": subprocess.PIPE, "encoding": "utf-8", "check": True}
         self.options["env"] = {"HOME": folder, "USER": "demo", "PATH": folder}
         self.command = Path(folder, "vardemem")  # so that the output names the command as it would once installed
         self.command.symlink_to(HERE.parent / "vardemem.py")
@@ -25,13 +27,20 @@ class Demo:
         print(f"\n# {why}\n$ vardemem {shlex.join(arguments)}", flush=True)
         print(self.run(*arguments, given=given), end="", flush=True)
 
+    def hint(self, prompt):
+        output = json.loads(self.run("hook", "prompt", given=json.dumps({"session_id": "demo", "prompt": prompt})))
+        print(f"\n# A hook adds what bears on your prompt, unasked\n> {prompt}")
+        print(output["hookSpecificOutput"]["additionalContext"], flush=True)
+
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         demo = Demo(folder)
+        demo.run("init")
         demo.show("Bring in 150 days of work on a ferry line's booking service", "import", str(HERE / "diary.jsonl"))
         demo.show("Record today's work", "add", "Moved the staging database to port 5544")
         demo.show("Find an old fact", "recall", "why did we get a double booking?", "--limit", "2")
+        demo.hint("Search is slow again at noon. Is an index missing on sailings?")
         due = json.loads(demo.run("due", "--json"))
         print(f"\n# Older days share a line. `vardemem due` gives the entries behind the next one\n{due['source']}")
         summary = "; ".join(line.partition(" ")[2] for line in due["source"].splitlines())[:200]

@@ -62,3 +62,16 @@ class Session:
         self.use("Bash", command=command)
         done = self.world.shell(f'. "$CLAUDE_ENV_FILE"; {command}', env=self.env)
         assert done.returncode == 0, done.stderr
+
+    def prompt(self, text, **payload):
+        """This and the next two return what the hooks add to the context."""
+        return "".join(self.fire("UserPromptSubmit", prompt=text, cwd=str(self.world.folder), **payload))
+
+    def read(self, name, **payload):
+        given = {"file_path": str(self.world.folder / name)}
+        return "".join(self.fire("PostToolUse", tool_name="Read", tool_input=given, **payload))
+
+    def ran(self, command, error="", **payload):
+        event = "PostToolUseFailure" if error else "PostToolUse"
+        payload.update(tool_name="Bash", tool_input={"command": command}, cwd=str(self.world.folder))
+        return "".join(self.fire(event, **payload, **({"error": f"Exit code 1\n{error}"} if error else {})))

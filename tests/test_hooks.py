@@ -311,15 +311,10 @@ def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
     session.start().shell("vardemem add 'From a bare PATH'")
     assert "From a bare PATH" in session.start().page
     scripts = [[sys.executable, "-S", script] for script in sorted(tools.glob("hooks/*.py"))]
-    assert ["From a bare PATH" in world.cli(program=script, input="{}").stdout for script in scripts] == [
-        False,
-        True,
-        False,
-        False,
-    ]
+    paging = [script for script in scripts if "From a bare PATH" in world.cli(program=script, input="{}").stdout]
+    assert [script[-1].name for script in paging] == ["session_start.py"]
     (tools / "vardemem.py").unlink()
     assert "From a bare PATH" in session.start().page
     assert "vardemem is gone" in session.page
     assert "is gone" in world.cli("doctor", status=1).stdout
-    told = ["systemMessage" in world.cli(program=script).stdout for script in scripts]
-    assert told == [False, True, False, False]
+    assert [script for script in scripts if "systemMessage" in world.cli(program=script).stdout] == paging

@@ -177,6 +177,11 @@ def test_every_vendor_has_a_prefix_among_the_examples():
     ] == []
 
 
+@pytest.mark.parametrize("secret", ["0f3a9c41d7e2b8560f3a9c41d7e2b856", "3f2b8c1e-9d4a-4c7b-8e21-5a6f0d9c3b7e"])
+def test_a_bearer_token_is_masked_though_it_could_be_a_hash_or_an_id(secret):
+    assert vardemem.mask(f"Authorization: Bearer {secret}") == "Authorization: Bearer [masked secret]"
+
+
 @pytest.mark.parametrize("first", "/+=0")
 def test_a_key_is_masked_whatever_it_starts_with(first):
     secret = first + "JalrXUtnFEMI/K7MDENG/bPxRfiCYz9Qw3Er7Ty"

@@ -93,7 +93,12 @@ def test_the_manuals_examples_run_and_print_what_it_says(world):
 
 
 @pytest.mark.parametrize(
-    "script, shown", [("demo.py", "| Moved the staging database"), ("round_trip.py", "TASK-002 [todo, high]")]
+    "script, shown",
+    [
+        ("demo.py", "| Moved the staging database"),
+        ("demo.py", "ago) Search slowed at noon"),
+        ("round_trip.py", "TASK-002 [todo, high]"),
+    ],
 )
 def test_the_example_scripts_run_and_touch_no_store(world, script, shown):
     assert shown in world.cli(program=[sys.executable, ROOT / "examples" / script], env={"VARDEMEM_DIR": "typo"}).stdout

@@ -371,7 +371,8 @@ def test_a_store_of_format_1_opens_whole(world):
     assert [
         line["text"] for line in json.loads(run("read", "--budget", "12"))["lines"] if "author" in line
     ] == expected["summaries"]
-    assert json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"] == expected["rules"]
+    rules = json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"]
+    assert rules == [{**rule, "paths": []} for rule in expected["rules"]]
     assert json.loads(run("doctor"))["ok"]
 
 

@@ -225,7 +225,7 @@ class Codex(Host):
                 print(json.dumps({"id": id, "method": method, "params": params}), file=server.stdin, flush=True)
                 answer = next(message for message in map(json.loads, server.stdout) if message.get("id") == id)
         hooks = answer["result"]["data"][0]["hooks"]
-        assert len(hooks) == 4
+        assert len(hooks) == len(vardemem.COMMON_EVENTS)
         with self.config.open("a") as file:
             for hook in hooks:
                 file.write(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n')
@@ -243,8 +243,8 @@ class Gemini(Host):
         put(folder / "settings.json", {"security": login, "privacy": {"usageStatisticsEnabled": False}})
         put(folder / "trustedFolders.json", {str(world.folder): "TRUST_FOLDER"})
 
-    def ask(self, **options):
-        return self.run("-m", "gemini-2.5-flash", "--yolo", "-o", "json", "-p", "hi", **options)
+    def ask(self, prompt="hi", **options):
+        return self.run("-m", "gemini-2.5-flash", "--yolo", "-o", "json", "-p", prompt, **options)
 
 
 class Copilot(Host):
@@ -255,5 +255,5 @@ class Copilot(Host):
         self.env.update(COPILOT_PROVIDER_BASE_URL=model.url + "/v1", COPILOT_MODEL="scripted", COPILOT_OFFLINE="true")
         put(world.home / ".copilot/config.json", {"trustedFolders": [str(world.folder)]})
 
-    def ask(self, **options):
-        return self.run("-p", "hi", "--allow-all-tools", **options)
+    def ask(self, prompt="hi", **options):
+        return self.run("-p", prompt, "--allow-all-tools", **options)

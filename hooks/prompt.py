@@ -1,0 +1,12 @@
+#!/usr/bin/env python3
+"""Give the entries and rules that bear on the user's prompt."""
+
+import os
+import sys
+
+sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+try:
+    import vardemem
+except ImportError:  # a hook must not break its host, even when vardemem is gone
+    sys.exit(0)
+vardemem.launch("hook", "prompt")
