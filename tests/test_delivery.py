@@ -145,6 +145,14 @@ def test_a_reply_that_copilot_writes_down_after_its_last_hook_is_applied_by_the_
     assert world.texts() == ["First", "Said in a block"]
 
 
+def test_of_many_new_rules_ten_are_announced_and_the_rest_counted(world):
+    for number in range(12):
+        world.do("rule prefer", text=f"Preference number {number}")
+    news = hook(world, "start", session_id="one")["systemMessage"]
+    assert news.count("New preference") == 10
+    assert "2 more rules are new" in news
+
+
 def test_a_preference_is_announced_until_somebody_was_there_to_see_it(world):
     world.do("rule prefer", text="Answer in short words")
     hook(world, "start", session_id="unattended", env={"CLAUDE_CODE_SESSION_ATTENDED": "0"})

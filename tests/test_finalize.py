@@ -355,3 +355,9 @@ def test_an_update_may_have_two_thousand_items_and_no_more(world):
         world.do("finalize", reply=block(changelog_append=notes, new_tasks=["Ship", "Rest"]))
     answer = world.do("finalize", reply=block(changelog_append=notes, new_tasks=["Ship"], current_state="Busy"))
     assert len(answer["changes"]) == 2001
+
+
+def test_what_was_copied_from_the_example_is_left_out_and_that_is_said(world):
+    reply = block(**{**vardemem.EXAMPLE_UPDATE, "changelog_append": "Really done"})
+    assert "example was left out" in world.cli("finalize", input=reply).stderr
+    assert world.texts() == ["Really done"]

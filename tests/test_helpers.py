@@ -197,6 +197,7 @@ def test_a_helper_mines_recent_episodes_into_candidates_only(world):
         ("Port 8080 [{}] [2].", False),
         ("Port 8080.", False),
         ("Port 9090 [{}].", False),
+        ("The server is on port 8080. " * 30 + "[{}]", False),
     ],
 )
 def test_an_answer_must_cite_the_facts_and_the_facts_come_regardless(world, answer, kept):
@@ -209,6 +210,13 @@ def test_an_answer_must_cite_the_facts_and_the_facts_come_regardless(world, answ
     assert lines[-1].startswith(id)
     assert lines[-2].startswith("Derived by mine") == kept
     assert ("No answer is given" in done.stderr) != kept
+
+
+def test_with_no_facts_no_helper_is_asked(world):
+    world.add("Begun")
+    route(world, "print('Port 8080.')")
+    assert "no facts to answer from" in world.cli("recall", "which port?", "--answer").stderr
+    assert runs(world) == []
 
 
 def test_a_helper_words_the_merge_of_two_rules_which_waits_for_a_person(world):

@@ -201,3 +201,17 @@ def test_the_setting_scales_a_page_whose_every_section_is_full(world, lines):
     assert page.count("\n") < lines
     assert len(page.encode()) < lines * 28_000 // 120
     assert f"\n{days_ago(0)} | " in page
+
+
+def test_read_explains_the_mark_only_when_a_line_has_it(world):
+    world.diary(10)
+    assert world.cli("read").stderr == ""
+    world.diary(100)
+    assert "A line marked ~ has no summary" in world.cli("read").stderr
+
+
+def test_a_superseded_decision_is_not_on_the_page(world):
+    old = world.add("Use MySQL", type="decision")
+    world.add("Use Postgres", type="decision", supersedes=old)
+    assert "Use Postgres" in world.page()
+    assert "MySQL" not in world.page()

@@ -81,6 +81,7 @@ def test_an_entry_that_a_later_one_may_have_changed_points_to_it(world):
     assert facts["The API port is 8080"]["later"]["id"] == moved
     assert "later" not in facts["Moved the API from its old port to 9090"]
     assert "9090" in world.cli("recall", "API port", "--limit", "1").stdout
+    assert f"The API port is 8080 [see the later {moved}" in world.cli("recall", "API port").stdout
 
 
 def test_a_replaced_state_is_marked_with_the_current_one(world):

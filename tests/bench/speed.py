@@ -21,6 +21,8 @@ from statistics import median
 import stores
 
 ROOT = Path(__file__).resolve().parents[2]
+ERROR = "Error: timeout in the billing worker: read ECONNRESET\n"
+LOG = "12:00:00 INFO worker 7 took a job from the queue\n" * 21_000 + ERROR
 ADD_EACH = """
 import json, sys, vardemem
 for entry in map(json.loads, open(sys.argv[1])):
@@ -85,6 +87,7 @@ class Bench:
         else:
             steps["import"] = self.run(self.vardemem("import", source))
             store = next(self.folder.glob(".local/share/vardemem/*/config.json")).parent
+        self.run(self.vardemem("add", "Retries\nThe worker retries twice.", "--type=fact", "--files=billing/worker.py"))
         (store / "rules/workspace").mkdir(parents=True, exist_ok=True)
         for number in range(rules):
             (store / f"rules/workspace/{number}.md").write_text(stores.sentence(self.random))
@@ -94,19 +97,25 @@ class Bench:
         self.run(self.vardemem("install"))
         return steps
 
-    def hook(self, event, index=0, session=None):
+    def hook(self, event, index=0, **given):
         settings = json.loads((self.folder / ".claude/settings.local.json").read_text())
         transcript = self.folder / "transcript.jsonl"
         transcript.write_text(
             json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "ok"}]}}) + "\n"
         )
-        payload = {
-            "session_id": session or "bench",
-            "cwd": str(self.folder),
-            "transcript_path": str(transcript),
-            "source": "startup",
-        }
+        payload = {"session_id": "bench", "cwd": str(self.folder), "transcript_path": str(transcript)}
+        payload.update(source="startup", hook_event_name=event, **given)
         return ["/bin/sh", "-c", settings["hooks"][event][0]["hooks"][index]["command"]], json.dumps(payload)
+
+    def hint(self, event, **given):
+        """The first in a session, so that there is something to tell."""
+
+        def job():
+            session = str(self.random.random())
+            self.run(*self.hook("SessionStart", session_id=session))
+            return self.hook(event, session_id=session, **given)
+
+        return job
 
     def later_part(self):
         self.run(*self.hook("SessionStart"))
@@ -128,6 +137,13 @@ class Bench:
             "hello": fixed("hello"),
             "start hook, first part": lambda: self.hook("SessionStart"),
             "start hook, other parts": self.later_part,
+            "prompt hook, idle": self.hint("UserPromptSubmit", prompt="yes, go on"),
+            "prompt hook, a question": self.hint("UserPromptSubmit", prompt=stores.QUERIES["a question"]),
+            "prompt hook, 60 words": self.hint("UserPromptSubmit", prompt=stores.QUERIES["60 words"]),
+            "prompt hook, a log of 1 MB": self.hint("UserPromptSubmit", prompt=LOG),
+            "tool hook, a file with a fact": self.hint("PostToolUse", tool_input={"file_path": "billing/worker.py"}),
+            "tool hook, a command": self.hint("PostToolUse", tool_input={"command": "npm test"}),
+            "tool hook, an error": self.hint("PostToolUseFailure", tool_input={"command": "npm test"}, error=ERROR),
             "stop hook": lambda: self.hook("Stop"),
             "end hook": lambda: self.hook("SessionEnd"),
             "add": lambda: (self.note(),),
