@@ -7804,22 +7804,28 @@ def find_missing(memory: Memory) -> Missing:
     return Missing(store, {**writes, **pick(rules, *lost)}, lost)
 
 
+def names_in_commits(store: Store, *choice: str) -> set[str]:
+    """The names of the store's files that some commits changed."""
+    folder, store_name = os.path.split(store.root)
+    log = run_git(folder, "log", *choice, "--name-only", "--no-renames", "--format=", "--", store_name)
+    return set(map(os.path.basename, log.split("\n")))
+
+
 def kept_nowhere(store: Store, names: list[str]) -> list[str]:
     roots = [top + "/.vardemem" for top in work_trees(store.project)] if store.project else [store.root]
     names = [name for name in names if not any(os.path.exists(f"{root}/{name}") for root in roots)]
     if not names:
         return []
-    folder, store_name = os.path.split(store.root)
-    log = run_git(folder, "log", "--all", "--name-only", "--no-renames", "--format=", "--", store_name)
-    committed = set(map(os.path.basename, log.split("\n")))
+    committed = names_in_commits(store, "--all")
     return [name for name in names if os.path.basename(name) not in committed]
 
 
-def restore_file(store: Store, name: str, copy: str) -> None:
-    """Entries get a new file, since git refuses to merge or unstash over one that has the name of its own."""
+def restore_file(store: Store, name: str, copy: str, was_deleted: bool) -> None:
+    """Entries get a new name, since git refuses to merge or unstash over a file that has the name of its own.
+    But beside a deletion git would take that for a rename, which can conflict."""
     make_store(store.root, shared=True)
     content = read_text(copy)
-    if name.startswith("journal/"):
+    if name.startswith("journal/") and not was_deleted:
         name = f"{name.partition('.')[0]}.{new_id()}.md"
         os.rename(copy, f"{store.copies}/{name}")
     replace_file(f"{store.root}/{name}", content)
@@ -7837,6 +7843,7 @@ def show_restored(call: Call, result: Restored) -> str:
 def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
     """Bring back the entries and rules that this machine wrote to a shared store, and that the work tree lacks."""
     missing = find_missing(call.memory)
+    deleted = names_in_commits(missing.store, "HEAD") | names_in_commits(missing.store, "--all", "--diff-filter=D")
     restored = []
     for name, copy in pick(missing.copies, *(missing.lost if lost else missing.copies)).items():
         if day := day_of_file(os.path.basename(name)):
@@ -7844,7 +7851,7 @@ def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
         else:
             restored.append({"id": name, "text": headline(split_front_matter(read_text(copy))[1])})
         if not dry_run:
-            restore_file(missing.store, name, copy)
+            restore_file(missing.store, name, copy, was_deleted=os.path.basename(name) in deleted)
     return {"restored": restored, "path": missing.store.root, "dry_run": dry_run}
 
 
@@ -10257,6 +10264,11 @@ class Occasion(Record):
     files: Sequence[str] = ()  # that were touched, or that the prompt names
 
 
+def plain_text(output: str) -> str:
+    """Without a terminal's colour codes, which would run into the words after them."""
+    return re.sub("\x1b\\[[0-9;]*m", "", output) if "\x1b" in output else output
+
+
 def typed_part(prompt: str) -> str:
     """What a person wrote of a prompt. A host may put our own context before it."""
     prompt = prompt.rpartition("</hook_context>")[2].strip()
@@ -10704,7 +10716,7 @@ class Hook:
 
     def prompt(self) -> HookOutput:
         """A subagent's task is written by the agent."""
-        prompt = "" if self.text("agent_id") else typed_part(self.text("prompt"))
+        prompt = "" if self.text("agent_id") else typed_part(plain_text(self.text("prompt")))
         folder = self.text("cwd") or self.call.folder
         files = in_project(self.call, folder, files_in_prompt(folder, prompt)[:RECENT_FILES])
         return self.hint(Occasion(prompt=prompt, files=files))
@@ -10713,7 +10725,8 @@ class Hook:
         folder = self.text("cwd") or self.call.folder
         names = files_of_tool(folder, as_object(self.payload.get("tool_input")))
         files = in_project(self.call, folder, map(well_formed, names[:MOST_FILES]))
-        return self.hint(Occasion(failure=well_formed(self.host.failure(self.payload)), files=files))
+        failure = plain_text(well_formed(self.host.failure(self.payload)))
+        return self.hint(Occasion(failure=failure, files=files))
 
     def reminder(self, session: Session) -> str:
         call = self.call

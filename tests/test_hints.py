@@ -199,6 +199,11 @@ def test_a_failed_command_brings_the_entry_about_its_error(world, session):
     assert ids_in(session.ran("python a.py", error=output)) == [id]
 
 
+def test_an_error_in_colour_is_found(world, session):
+    id = remember(world, RESET)
+    assert ids_in(session.ran("npm test", error="\x1b[1;31mECONNRESET\x1b[0m")) == [id]
+
+
 @pytest.mark.parametrize(
     "host, payload, comes",
     [

@@ -225,6 +225,21 @@ def test_restoring_a_lost_entry_does_not_block_git(shared, put_away, take_up):
     assert done.returncode == 0, done.stderr
 
 
+def test_a_restored_entry_does_not_conflict_with_another_branchs_revert(shared):
+    shared.add("Reverted twice")
+    shared.commit()
+    shared.git("branch", "other")
+    shared.git("revert", "--no-edit", "HEAD")
+    shared.do("restore")
+    shared.commit()
+    shared.git("checkout", "-q", "other")
+    shared.git("revert", "--no-commit", "HEAD")
+    shared.commit()
+    shared.git("merge", "--no-edit", "main")
+    shared.do("restore")
+    assert "Reverted twice" in shared.texts()
+
+
 def test_restoring_only_what_is_lost_does_not_undo_a_revert(shared):
     record(shared, "Taken back")
     shared.git("revert", "--no-edit", "HEAD")
