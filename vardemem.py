@@ -2072,15 +2072,21 @@ def expand_braces(glob: str) -> Iterator[str]:
         yield from expand_braces(glob[: choice.start()] + option.strip() + glob[choice.end() :])
 
 
+def tidy_glob(text: str) -> str:
+    glob = text.strip("\"' ").replace("\\", "/")
+    return glob[1:] if glob.startswith("./") else glob
+
+
 def parse_globs(value: str) -> list[str]:
     """The globs in a comma-separated list, which may be in YAML's brackets."""
     if not value:
         return []
     if listed := re.fullmatch(r"\[((?:[^][]|\[[^][]*])*)]", value):
         value = listed[1]
+    with_commas = re.sub(r"(\*\S{0,99}|/)(?<!,) +(?=\S{0,99}[*/])", r"\1,", value[:GLOB_CHARACTERS])  # a/** b/**
     globs: list[str] = []
-    for item in re.split(r",(?![^{}]*})", value[:GLOB_CHARACTERS]):
-        for glob in expand_braces(item.strip("\"' ").replace("\\", "/").removeprefix("./")):
+    for item in re.split(r",(?![^{}]*})", with_commas):
+        for glob in expand_braces(tidy_glob(item)):
             if glob.startswith(("!", "~", "../")):
                 raise Refusal(f"{clip(glob, 60)!r} is no glob of the project's files. Write one such as db/**")
             globs.append(glob)
@@ -6439,7 +6445,8 @@ RARE = 5  # entries that may have an identifier; one more for each 2,000 in the 
 WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
 GIST = 600  # characters from each end of a long text
 ERROR_LINE = r"(?:(?i:error|exception|fatal|panic)\w*(?: \w+)?[:\[]|\bE[A-Z]{5,}\b)"
-TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|timed out"
+TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|could not|unable|undefined|invalid|timed out"
+CLOSING_LINE = r"\d (?:errors?|failed)|exit (?:status|code)"  # it says only that something went wrong
 ERROR_CODE = (
     r"E[A-Z]{5,}|SIG[A-Z]{3,4}|[A-Z]{1,8}-?\d{3,}[\d-]*|[A-Z][A-Z\d]*(?:_[A-Z\d]+)+|[A-Z]\w+(?:Error|Exception)"
 )
@@ -6469,16 +6476,20 @@ def error_lines(text: str) -> list[str]:
 
 
 def parts_of_prompt(prompt: str) -> list[str]:
-    """What is searched for: the prompt, or both ends of a long one, and the errors in any log that it holds."""
+    """What is searched for: the prompt, or both ends of a long one, and the errors in any log that it holds.
+    Of a path only the name is kept, since src and py would count as words that it shares with others."""
     gist = prompt if len(prompt) <= 2 * GIST else f"{prompt[:GIST]} {prompt[-GIST:]}"
+    for path in filter(is_project_path, paths_in(gist)):
+        gist = gist.replace(path, os.path.basename(path).rpartition(".")[0])
     return [gist, *error_lines(prompt)]
 
 
 def parts_of_failure(output: str) -> list[str]:
     """The lines of a failed command's output that say what went wrong."""
     lines = [line[:400] for line in output[-10_000:].split("\n") if line.strip()]
-    troubled = [line for line in lines if re.search(TROUBLE, line)]
-    return error_lines(output + "\n") or (troubled or lines)[-2:]
+    sentences = [line for line in lines if len(line.split()) > 3 and not re.search(CLOSING_LINE, line)]
+    troubled = [line for line in sentences if re.search(TROUBLE, line)]
+    return unique([*error_lines(output + "\n"), *troubled[:2], *troubled[-1:]]) or lines[-2:]
 
 
 def may_be_identifier(word: str) -> bool:
@@ -6491,7 +6502,7 @@ def may_be_identifier(word: str) -> bool:
 
 def identifiers_in(text: str) -> list[str]:
     """The words that name one thing exactly, such as ECONNRESET. In pasted code, only the codes of errors count."""
-    words = unique(filter(may_be_identifier, re.findall(r"[A-Z]+-\d[\d-]*\d|\w{5,80}", text)))
+    words = unique(filter(may_be_identifier, re.findall(r"(?a)[A-Z]+-\d[\d-]*\d|\w{5,80}", text)))
     codes = [word for word in words if re.fullmatch(ERROR_CODE, word)]
     names = [word for word in words if word not in codes and re.fullmatch(CODE_NAME, word)]
     return codes[:10] + (names if len(names) <= 3 else [])
@@ -6536,6 +6547,15 @@ def bears_strongly(scoring: Scoring, n: int) -> bool:
     return bearing >= LEAST_BEARING + grown * GROWN_BEARING
 
 
+def strong_matches(scoring: Scoring, ranked: list[int]) -> list[int]:
+    """The best few, if one of them bears strongly."""
+    best = [n for n in ranked if scoring.entries[n].type in HINT_TYPES][:HINTS_AT_ONCE]
+    if not any(bears_strongly(scoring, n) for n in best):
+        return []
+    least_score = RUNNER_UP * scoring.scores[best[0]]
+    return [n for n in best if scoring.scores[n] >= least_score and len(shared_words(scoring, n)) > 1]
+
+
 class HintFinder:
     """Looks for the entries that are worth telling unasked. `files` are those being worked on."""
 
@@ -6553,7 +6573,7 @@ class HintFinder:
                 yield Hint(hit, cause)
 
     def for_text(self, text: str, identifiers: list[str]) -> list[Hint]:
-        """An entry with a rare identifier is enough by itself. The best matches come if one of them bears strongly."""
+        """The strong matches, and the entries that have a rare identifier, which is enough by itself."""
         query = Query(text, self.call.today, self.files)
         if len(set(query.words)) < LEAST_WORDS and not identifiers:
             return []
@@ -6562,19 +6582,23 @@ class HintFinder:
         matches, scoring = searcher.rank(query, 0)
         in_order = [*(n for n in matches.rows if n in exact), *exact]
         by_identifier = list(self.hints({n: exact[n] for n in in_order}))
-        best = [n for n in matches.rows if scoring.entries[n].type in HINT_TYPES][:HINTS_AT_ONCE]
-        if not any(bears_strongly(scoring, n) for n in best):
-            return by_identifier
-        close = [n for n in best if scoring.scores[n] >= RUNNER_UP * scoring.scores[best[0]]]
-        by_words = self.hints({n: " ".join(shared_words(scoring, n)) for n in close})
+        by_words = self.hints({n: " ".join(shared_words(scoring, n)) for n in strong_matches(scoring, matches.rows)})
         return [*by_identifier[:1], *by_words, *by_identifier[1:]]
 
     def for_prompt(self, prompt: str) -> list[Hint]:
         gist, *errors = parts_of_prompt(prompt)
         return self.for_text(gist, identifiers_in(prompt[:QUERY_LIMIT])) + self.for_errors(errors)
 
+    def for_error(self, line: str) -> list[Hint]:
+        """Errors of one kind differ by the name that they quote, so the entry must have that or an identifier."""
+        identifiers = identifiers_in(line)
+        hints = self.for_text(line, identifiers)
+        if quoted := re.findall(r"""(?<!\w)['"`‘]([^\s'"`’]+)['"`’]""", line):
+            hints = [hint for hint in hints if any(name in hint.hit.entry.text for name in quoted + identifiers)]
+        return hints[:1]
+
     def for_errors(self, lines: list[str]) -> list[Hint]:
-        return [hint for line in lines for hint in self.for_text(line, identifiers_in(line))[:1]]
+        return [hint for line in lines for hint in self.for_error(line)]
 
     def for_file(self, path: str) -> list[Hint]:
         """What lasts about a file, and not its routine history. Those entries that name it come first."""
@@ -9753,16 +9777,27 @@ def codex_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
     return first is not None and as_object(as_object(first.step.heard).get("payload")).get("source") != "exec"
 
 
+def unreported_failure(payload: Mapping[str, object], output: str) -> str:
+    """The output of a command whose exit status is not known, if it shows that something went wrong."""
+    only_reads = re.match(READING_COMMAND + "|vardemem ", command_of(payload))
+    return output if not only_reads and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
+
+
+def command_of(payload: Mapping[str, object]) -> str:
+    return str(as_object(payload.get("tool_input")).get("command") or "")
+
+
 def claude_failure(payload: Mapping[str, object]) -> str:
-    return "" if payload.get("is_interrupt") else str(payload.get("error") or "").removeprefix("Exit code ")
+    """A pipe, as in `npm test | tail`, hides the exit status."""
+    if "error" in payload:
+        return "" if payload.get("is_interrupt") else str(payload["error"]).removeprefix("Exit code ")
+    output = "\n".join(strings_in(payload.get("tool_response"))) if "|" in command_of(payload) else ""
+    return output and unreported_failure(payload, output)
 
 
 def codex_failure(payload: Mapping[str, object]) -> str:
-    """It gives no exit status, so the output has to show that something went wrong."""
-    output = str(payload.get("tool_response") or "")
-    command = str(as_object(payload.get("tool_input")).get("command"))
-    may_have_failed = payload.get("tool_name") == "Bash" and not re.match(READING_COMMAND, command)
-    return output if may_have_failed and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
+    """It never gives an exit status."""
+    return unreported_failure(payload, str(payload.get("tool_response"))) if payload.get("tool_name") == "Bash" else ""
 
 
 def output_before_status(result: object, status: str) -> str:
@@ -10245,6 +10280,7 @@ RULE_BYTES = 8500  # at a time; with the hints, that is within what any host tak
 RECENT_FILES = 10
 TOLD_DAYS = 30  # for so long the hosts keep a session that can be resumed
 NOT_A_PERSONS = ("<task-notification>", "vardemem page ", "vardemem: since ", "vardemem refused ", "Stop hook feedback")
+PATH_BREAKS = str.maketrans(dict.fromkeys("\"'`();:,&|<>=?!\0", " "))
 PATCHED_FILE = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
 
 if TYPE_CHECKING:
@@ -10289,21 +10325,35 @@ def in_project(call: Call, folder: str, names: Iterable[str]) -> list[str]:
     return unique(paths)
 
 
-def files_in_prompt(folder: str, prompt: str) -> list[str]:
-    paths = [path.removeprefix("@") for path in paths_in(prompt[:QUERY_LIMIT])]
-    return [path for path in paths if is_project_path(path) or os.path.exists(os.path.join(folder, path))]
+def files_named(folder: str, text: str) -> list[str]:
+    """The words and quoted names in a prompt or a command that are files, or read like a path in a project."""
+    text = text[:QUERY_LIMIT]
+    words = [*re.findall(r"""["']([^"'\n]+ [^"'\n]+)["']""", text), *text.translate(PATH_BREAKS).split()]
+    if not text.isascii():
+        words += re.findall(r"(?a)[\w./@-]+", text)  # some scripts put no space around a path
+    paths = []
+    for word in unique(word.removeprefix("@").rstrip(".") for word in words if len(word) < 300):
+        place = os.path.join(folder, word)
+        if os.path.isfile(place) or ("/" in word and is_project_path(word.replace("*", "x"))):
+            paths.append(word)
+        elif word.endswith("/") and os.path.isdir(place):
+            paths.append(word + "*")
+    return paths
 
 
 def files_in_command(folder: str, command: str) -> list[str]:
-    """Those that a patch changes, or else the words that are files, also after a `cd`."""
+    """Those that a patch changes, or else those that it names. The text of a here-document names none."""
     if "*** " in command and (patched := re.findall(PATCHED_FILE, command)):
         return [name.strip() for name in patched]
-    words = [word.strip("\"'();&|<>") for word in command[:2000].replace(">", " ").split()]
-    if any(os.path.basename(word) in ("vardemem", "vardemem.py") for word in words[:1]):
+    if os.path.basename(command.partition(" ")[0]) in ("vardemem", "vardemem.py"):
         return []
-    folders = ["", *(after for word, after in zip(words, words[1:]) if word == "cd")]
-    paths = (os.path.join(below, word) for below in folders[:3] for word in unique(words))
-    return [path for path in paths if os.path.isfile(os.path.join(folder, path))]
+    if "<<" in command:
+        command = command.partition("\n")[0]
+    first, _, rest = command.partition(" && ")
+    if not first.startswith("cd "):
+        return files_named(folder, command)
+    below = first[3:].strip("\"' ")
+    return [os.path.join(below, name) for name in files_in_command(os.path.join(folder, below), rest)]
 
 
 def files_of_tool(folder: str, arguments: Mapping[str, object]) -> list[str]:
@@ -10718,7 +10768,7 @@ class Hook:
         """A subagent's task is written by the agent."""
         prompt = "" if self.text("agent_id") else typed_part(plain_text(self.text("prompt")))
         folder = self.text("cwd") or self.call.folder
-        files = in_project(self.call, folder, files_in_prompt(folder, prompt)[:RECENT_FILES])
+        files = in_project(self.call, folder, files_named(folder, prompt)[:RECENT_FILES])
         return self.hint(Occasion(prompt=prompt, files=files))
 
     def tool(self) -> HookOutput:

@@ -199,6 +199,47 @@ def test_a_failed_command_brings_the_entry_about_its_error(world, session):
     assert ids_in(session.ran("python a.py", error=output)) == [id]
 
 
+@pytest.mark.parametrize(
+    "text, output",
+    [
+        (
+            "An undefined reference to pthread_create means that -lpthread comes too early",
+            "a.c:(.text+0x2d): undefined reference to `pthread_create'\ncollect2: error: ld returned 1 exit status",
+        ),
+        (
+            "If the fixture db_session is not found, run pytest from the top",
+            "== ERRORS ==\nE   fixture 'db_session' not found\nERROR test_a.py::test_a\n== 1 error in 0.01s ==",
+        ),
+    ],
+)
+def test_the_line_that_tells_the_error_is_found_among_others(world, session, text, output):
+    id = remember(world, text)
+    assert ids_in(session.ran("make", error=output)) == [id]
+
+
+def test_the_same_kind_of_error_about_another_name_brings_nothing(world, session):
+    remember(world, "ModuleNotFoundError: No module named 'yaml' means that the environment is stale")
+    assert session.ran("pytest", error="ModuleNotFoundError: No module named 'shop.billing'") == ""
+
+
+def test_a_failure_behind_a_pipe_counts_but_not_a_log_that_is_read(world, session):
+    id = remember(world, RESET)
+    response = {"stdout": "Error: read ECONNRESET", "stderr": ""}
+    assert session.ran("cat old.log | tail", tool_response=response) == ""
+    assert ids_in(session.ran("npm test 2>&1 | tail", tool_response=response)) == [id]
+
+
+def test_an_identifier_is_found_in_a_script_without_spaces(world, session):
+    id = remember(world, RESET)
+    assert ids_in(session.prompt("为什么出现ECONNRESET错误")) == [id]
+
+
+def test_a_paths_folder_and_extension_bring_no_other_entries(world, session):
+    id = remember(world, CENTS, type="fact", files=["src/money.py"])
+    remember(world, "Looked at the export\nIt is slow.", files=["src/export.py"])
+    assert ids_in(session.prompt("look at src/money.py:12")) == [id]
+
+
 def test_an_error_in_colour_is_found(world, session):
     id = remember(world, RESET)
     assert ids_in(session.ran("npm test", error="\x1b[1;31mECONNRESET\x1b[0m")) == [id]

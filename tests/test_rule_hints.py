@@ -32,7 +32,8 @@ def test_globs(glob, matching, others):
         "paths: db/**, *.{ts,tsx}",
         'paths: ["db/**", "*.{ts, tsx}"]',
         'paths:\n  - "db/**"\n  - "*.{ts,tsx}"',
-        "Paths: ./db/** , *.ts, *.tsx,  # the schema",
+        "paths: db/** *.ts *.tsx",
+        "Paths: db/** , *.ts, *.tsx,  # the schema",
         "paths: db\\**, *.ts, *.tsx",
     ],
 )
@@ -78,6 +79,29 @@ def test_a_rule_with_paths_is_counted_on_the_page_and_comes_once_with_its_file(w
     assert session.read("db/002.sql") == ""
     assert world.do("rule list")["rules"][0]["delivered"] != "never"
     assert session.start("compact").read("db/002.sql") == TOLD
+
+
+def test_a_path_from_the_top_stays_there_and_may_have_spaces(world):
+    world.rule_file("a", "---\npaths: ./README.md, **/my notes.md\n---\nAsk first")
+    assert Session(world, "a").read("docs/README.md") == ""
+    assert "Ask first" in Session(world, "b").read("README.md")
+    assert "Ask first" in Session(world, "c").read("docs/my notes.md")
+
+
+@pytest.mark.parametrize("command", ["cat db/1.sql|head", "sed -i s/a/b/ db/*.sql", "git rm db/0.sql", 'cat "db/a b"'])
+def test_a_shell_command_that_names_the_files_brings_the_rule(world, command):
+    world.rule(RULE, paths=["db/**"], importance="mandatory")
+    (world.folder / "db").mkdir()
+    (world.folder / "db/a b").touch()
+    assert Session(world).ran(command) == TOLD
+
+
+@pytest.mark.parametrize("prompt", ["change things in db/.", "update the Makefile", "请修改db/001.sql文件"])
+def test_a_prompt_that_names_the_files_brings_the_rule(world, prompt):
+    world.rule(RULE, paths=["db/**", "Makefile"], importance="mandatory")
+    (world.folder / "db").mkdir()
+    (world.folder / "Makefile").touch()
+    assert Session(world).prompt(prompt) == TOLD
 
 
 def test_recall_gives_the_rules_for_files(world):
