@@ -750,7 +750,7 @@ class SecretPlace(Record):
     """A place where a secret may stand. The pattern's group is the value, which is a secret if `test` says so."""
 
     what: str
-    hints: str  # a text that has none of these words is spared the pattern, and `add` the time to compile it
+    hints: str  # a text that has none of these words is spared the pattern
     pattern: str
     test: Callable[[str], bool]
 
@@ -863,12 +863,24 @@ SECRET_HINTS = [(hint, number) for number, place in enumerate(SECRET_PLACES) for
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
+def may_look_random(word: str) -> bool:
+    """No part of a short or plain word does."""
+    letters = word.strip(".,;:!?()")
+    is_plain = letters.isalpha() and letters[1:].islower() and len(letters) < 12
+    return len(word) >= 6 and not is_plain
+
+
 def places_to_check(text: str) -> list[SecretPlace]:
+    """Compiling them all would make `add` a fifth slower."""
     lower = text.lower()
+    words = text.split()
     numbers = {number for hint, number in SECRET_HINTS if hint in lower}
-    if max(map(len, lower.split()), default=0) >= 19:
+    if max(map(len, words), default=0) >= 19:
         numbers.update(number for number, place in enumerate(SECRET_PLACES) if not place.hints)
-    return [SECRET_PLACES[number] for number in sorted(numbers)]
+    places = [SECRET_PLACES[number] for number in sorted(numbers)]
+    if places and not any(map(may_look_random, words)):
+        return [place for place in places if place.test not in (looks_random, looks_like_key, looks_like_password)]
+    return places
 
 
 def escaped_letter(spelling: str) -> str:
@@ -1714,6 +1726,11 @@ class Local:
     def delete(self, name: str) -> None:
         if os.access(self.folder, os.W_OK):
             remove_file(os.path.join(self.folder, name))
+
+    def delete_old(self, subfolder: str, days: int) -> None:
+        for name in self.names(subfolder):
+            if os.path.getmtime(self.path(name)) < time.time() - days * 86400:
+                self.delete(name)
 
 
 def writes_home(data_home: str) -> str:
@@ -5258,8 +5275,8 @@ class Ranking:
         """The best candidates, and those that may borrow from the very best."""
         if self.query.days or self.closeness or self.query.wants_recent:
             rough = {n: score * self.favour(n) for n, score in rough.items()}
-        best = sorted(sorted(rough, reverse=True), key=rough.__getitem__, reverse=True)[: max(length, SHORTLIST)]
-        borrowers = {n + offset for n in best[: SHORTLIST // 5] for offset in BORROWING}
+        best = sorted(sorted(rough, reverse=True), key=rough.__getitem__, reverse=True)[:length]
+        borrowers = {n + offset for n in best[: min(length, SHORTLIST) // 5] for offset in BORROWING}
         return {*best, *(borrowers & rough.keys())}
 
 
@@ -5475,7 +5492,7 @@ class Searcher:
 
 
 def ranked_matches(index: Index, query: Query, filters: Filters, length: int) -> Matches:
-    matches, _ = Searcher(index, filters).rank(query, length)
+    matches, _ = Searcher(index, filters).rank(query, max(length, SHORTLIST))
     return matches
 
 
@@ -6443,8 +6460,9 @@ LARGE_STORE = 300_000
 RUNNER_UP = 0.4  # the share of the best score with which another entry comes along
 RARE = 5  # entries that may have an identifier; one more for each 2,000 in the store
 WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
+ERROR_SHORTLIST = 15  # an entry that describes an error has most of its words, so a rough score finds it
 GIST = 600  # characters from each end of a long text
-ERROR_LINE = r"(?:(?i:error|exception|fatal|panic)\w*(?: \w+)?[:\[]|\bE[A-Z]{5,}\b)"
+ERROR_LINE = r"(?:(?i:error|exception|fatal|panic)\w{0,30}(?: \w{1,30})?[:\[]|\bE[A-Z]{5,}\b)"
 TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|could not|unable|undefined|invalid|timed out"
 CLOSING_LINE = r"\d (?:errors?|failed)|exit (?:status|code)"  # it says only that something went wrong
 ERROR_CODE = (
@@ -6572,14 +6590,14 @@ class HintFinder:
             if hit and hit.entry.type in HINT_TYPES and not hit.entry.fields.get("automatic"):
                 yield Hint(hit, cause)
 
-    def for_text(self, text: str, identifiers: list[str]) -> list[Hint]:
+    def for_text(self, text: str, identifiers: list[str], shortlist: int = SHORTLIST) -> list[Hint]:
         """The strong matches, and the entries that have a rare identifier, which is enough by itself."""
         query = Query(text, self.call.today, self.files)
         if len(set(query.words)) < LEAST_WORDS and not identifiers:
             return []
         searcher = Searcher(self.index, self.filters)
         exact = {n: word for word in identifiers for n in holders_of(searcher, word)}
-        matches, scoring = searcher.rank(query, 0)
+        matches, scoring = searcher.rank(query, shortlist)
         in_order = [*(n for n in matches.rows if n in exact), *exact]
         by_identifier = list(self.hints({n: exact[n] for n in in_order}))
         by_words = self.hints({n: " ".join(shared_words(scoring, n)) for n in strong_matches(scoring, matches.rows)})
@@ -6592,7 +6610,7 @@ class HintFinder:
     def for_error(self, line: str) -> list[Hint]:
         """Errors of one kind differ by the name that they quote, so the entry must have that or an identifier."""
         identifiers = identifiers_in(line)
-        hints = self.for_text(line, identifiers)
+        hints = self.for_text(line, identifiers, ERROR_SHORTLIST)
         if quoted := re.findall(r"""(?<!\w)['"`‘]([^\s'"`’]+)['"`’]""", line):
             hints = [hint for hint in hints if any(name in hint.hit.entry.text for name in quoted + identifiers)]
         return hints[:1]
@@ -10267,7 +10285,8 @@ def close_dead_sessions(call: Call) -> None:
                 close_dead_session(call, session)
             except Exception:  # no session may cost another its page; the next start tries again
                 continue
-    call.memory.reopen()
+            finally:
+                call.memory.reopen()
 
 
 # ======================================================================================================================
@@ -10440,13 +10459,6 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
     if occasion.failure:
         hints += finder.for_errors(parts_of_failure(occasion.failure))
     return hints + [hint for path in files for hint in finder.for_file(path)]
-
-
-def forget_old_contexts(call: Call) -> None:
-    folder = call.store.hook_state
-    for name in folder.names("told"):
-        if os.path.getmtime(folder.path(name)) < time.time() - TOLD_DAYS * 86400:
-            folder.delete(name)
 
 
 # ======================================================================================================================
@@ -10656,14 +10668,9 @@ class Hook:
 
     def tidy_up(self) -> None:
         """Finish what earlier sessions left. None of it is worth a missing page."""
-        call = self.call
-        folder = self.call.store.hook_state
         try:
-            call.memory.run(call.memory.bring_in_pending)
-            close_dead_sessions(call)
-            for name in folder.names("pages"):
-                if os.path.getmtime(folder.path(name)) < time.time() - 86400:
-                    folder.delete(name)
+            self.call.memory.run(self.call.memory.bring_in_pending)
+            close_dead_sessions(self.call)
         except (Refusal, OSError):
             pass
 
@@ -10848,7 +10855,8 @@ class Hook:
         with self.lock(checksum(self.call.session), QUICK_SECONDS):
             self.call.memory.run(self.call.memory.bring_in_pending)
             self.call.memory.run(self.end_session)
-        forget_old_contexts(self.call)
+        self.call.store.hook_state.delete_old("pages", days=1)
+        self.call.store.hook_state.delete_old("told", days=TOLD_DAYS)
         return {}
 
 

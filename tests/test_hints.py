@@ -1,8 +1,10 @@
 """Entries that come unasked, at a prompt, a file and an error."""
 
 import json
+import os
 import re
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -388,3 +390,14 @@ def test_a_strange_payload_is_passed_over_and_makes_no_store(world, event, paylo
     done = world.shell(f"python3 {ROOT}/hooks/{event}.py", payload)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert not world.store.exists()
+
+
+def test_what_a_session_was_told_is_kept_for_a_month(world, session):
+    for id in ("older", "newer"):
+        Session(world, id).start()
+    folder = world.store / "local/told"
+    for path, days in zip(sorted(folder.iterdir()), (31, 29)):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    kept = max(folder.iterdir())
+    session.fire("SessionEnd")
+    assert list(folder.iterdir()) == [kept]

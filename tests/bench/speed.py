@@ -34,6 +34,7 @@ for entry in map(json.loads, open(sys.argv[1])):
 class Bench:
     def __init__(self, folder, venv, runs):
         self.folder, self.runs, self.random = folder, runs, random.Random(2)
+        self.session = "bench"
         self.python, self.command = str(venv / "bin/python"), str(venv / "bin/vardemem")
         self.env = {"HOME": str(folder), "PATH": f"{venv}/bin:{os.environ['PATH']}", "USER": "bench"}
         subprocess.run(["git", "init", "-q", folder], check=True, env=self.env)
@@ -66,10 +67,11 @@ class Bench:
     def ratio(self, job, write_first):
         times, bare, memory = [], [], 0
         for _ in range(self.runs + 1):
+            command = job()
             if write_first:
-                self.run(self.note())
+                self.run([*self.note(), f"--date={self.random.randrange(7)}d"])  # one day would grow past any real one
             bare.append(self.run([self.python, "-c", "pass"])[0])
-            seconds, peak = self.run(*job())
+            seconds, peak = self.run(*command)
             times.append(seconds)
             memory = peak
         self.bare = median(bare)
@@ -111,11 +113,16 @@ class Bench:
         """The first in a session, so that there is something to tell."""
 
         def job():
-            session = str(self.random.random())
-            self.run(*self.hook("SessionStart", session_id=session))
-            return self.hook(event, session_id=session, **given)
+            self.run(*self.first_part())
+            return self.hook(event, session_id=self.session, **given)
 
         return job
+
+    def first_part(self):
+        """Of a new session, once the last has ended."""
+        self.run(*self.hook("SessionEnd", session_id=self.session))
+        self.session = str(self.random.random())
+        return self.hook("SessionStart", session_id=self.session)
 
     def later_part(self):
         self.run(*self.hook("SessionStart"))
@@ -135,7 +142,7 @@ class Bench:
         yesterday = time.strftime("%Y-%m-%d", time.localtime(time.time() - 86400))
         return {
             "hello": fixed("hello"),
-            "start hook, first part": lambda: self.hook("SessionStart"),
+            "start hook, first part": self.first_part,
             "start hook, other parts": self.later_part,
             "prompt hook, idle": self.hint("UserPromptSubmit", prompt="yes, go on"),
             "prompt hook, a question": self.hint("UserPromptSubmit", prompt=stores.QUERIES["a question"]),
@@ -147,7 +154,8 @@ class Bench:
             "stop hook": lambda: self.hook("Stop"),
             "end hook": lambda: self.hook("SessionEnd"),
             "add": lambda: (self.note(),),
-            "add, with words to check": fixed("add", "Moved the API token and the password check into auth/keys.py"),
+            "add, about secrets": fixed("add", "Moved the API token and the password check into the server"),
+            "add, with a value to check": fixed("add", "Moved the API token and the password check into auth/keys.py"),
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
