@@ -10435,7 +10435,8 @@ class Told:
         self.state["hints"] += len(hints)
         self.state["all_hints"] += len(hints)
         self.state["all_rules"] += constraints["showing"]
-        self.state["files"] = unique([*occasion.files, *self.state["files"]])[:RECENT_FILES]
+        if not occasion.prompt:  # no part of one is stored
+            self.state["files"] = unique([*occasion.files, *self.state["files"]])[:RECENT_FILES]
         if self.state != before:
             self.save()
         note_delivery(call, constraints)

@@ -140,8 +140,8 @@ def test_messages_proposals_and_automatic_entries_are_no_hints(world, session):
 
 def test_a_prompt_is_never_stored(world, session):
     remember(world, RESET)
-    assert session.start().prompt("ECONNRESET on the zebra server")
-    assert [path for path in world.home.rglob("*") if path.is_file() and b"zebra server" in path.read_bytes()] == []
+    assert session.start().prompt("ECONNRESET in src/zebra.py")
+    assert [path for path in world.home.rglob("*") if path.is_file() and b"zebra" in path.read_bytes()] == []
 
 
 @pytest.mark.parametrize("kind", vardemem.LASTING_TYPES)
