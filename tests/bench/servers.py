@@ -22,9 +22,9 @@ from support import World  # noqa: E402
 RUNS, RANDOM = 21, random.Random(3)
 
 
-def timed(action, before=tuple, runs=RUNS):
+def timed(action, before=tuple):
     times = []
-    for _ in range(runs):
+    for _ in range(RUNS):
         before()
         start = time.perf_counter()
         action()
@@ -33,14 +33,11 @@ def timed(action, before=tuple, runs=RUNS):
 
 
 def measure(add, search, others):
-    """Each search is the first after a write. The last also follows a pause, after which a server checks every file."""
+    """Each search is the first after a write."""
     search("warm")
     row = {"add": timed(add)}
     row.update(
         {f"recall {name}": timed(lambda query=query: search(query), add) for name, query in stores.QUERIES.items()}
-    )
-    row["recall a question, after a pause"] = timed(
-        lambda: search(stores.QUERIES["a question"]), lambda: time.sleep(1.1), 5
     )
     return row | {name: timed(action, add) for name, action in others.items()}
 
