@@ -3,6 +3,18 @@
 import datetime
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from support import BYTECODE
+
+
+def share_bytecode(world):
+    """Each test's launcher would otherwise compile the program anew."""
+    shared = Path(BYTECODE, "launcher")
+    shared.mkdir(parents=True, exist_ok=True)
+    for folder in world.home.glob(".local/share/vardemem/launch/*"):
+        if not (folder / "__pycache__").exists():
+            (folder / "__pycache__").symlink_to(shared)
 
 
 class Session:
@@ -12,6 +24,7 @@ class Session:
         self.world, self.id, self.transcript = world, id, world.home / f"{id}.jsonl"
         if not (world.folder / ".claude").exists():
             world.cli("install")
+            share_bytecode(world)
         self.env = {"CLAUDE_CODE_SESSION_ATTENDED": str(int(attended)), "CLAUDE_PROJECT_DIR": str(world.folder)}
         self.env.update(CLAUDE_CODE_SESSION_ID=id, CLAUDE_ENV_FILE=str(world.home / f"{id}.env"))
         self.pid = "$PPID"
