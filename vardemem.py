@@ -100,6 +100,11 @@ def pick(fields: Mapping[str, object], *names: str) -> Data:
     return {name: fields[name] for name in names if name in fields}
 
 
+def with_defaults(fields: Mapping[str, object], defaults: Mapping[str, object]) -> Data:
+    """A value for each of the defaults' names. One that is missing, or of another type, gets its default."""
+    return {name: fields[name] if type(fields.get(name)) is type(usual) else usual for name, usual in defaults.items()}
+
+
 def without(fields: Mapping[str, object], *names: str) -> Data:
     return {name: value for name, value in fields.items() if name not in names}
 
@@ -4289,11 +4294,10 @@ def make_rule(call: Call, old: Mapping[str, object], changes: Mapping[str, objec
 def candidate_of(entry: Entry) -> Candidate:
     """A proposal as a rule. An imported one may hold anything, so a setting of the wrong type gets the default."""
     data = entry.data
-    settings = {name: data[name] for name, usual in RULE_DEFAULTS.items() if type(data.get(name)) is type(usual)}
     lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "paths", "evidence", "replaces")}
     confidence = data["confidence"] if has_kind("number", data.get("confidence")) else None
     origin = {"date": entry.day, "actor": entry.actor, "confidence": confidence}
-    fields: Any = {"id": entry.id, "body": entry.text, **RULE_DEFAULTS, **settings, **lists, **origin}
+    fields: Any = {"id": entry.id, "body": entry.text, **with_defaults(data, RULE_DEFAULTS), **lists, **origin}
     candidate: Candidate = fields
     return candidate
 
@@ -10006,8 +10010,7 @@ class Session:
         self.name = f"sessions/{checksum(id)}.json"
         self.ended_name = f"pages/{checksum(id)}.ended"
         saved = self.folder.load(self.name) or self.folder.load(self.ended_name)
-        state: Any = json.loads(json.dumps(NEW_SESSION))
-        state.update({key: value for key, value in saved.items() if type(value) is type(state.get(key))})
+        state: Any = with_defaults(saved, json.loads(json.dumps(NEW_SESSION)))
         self.state: SessionState = {**state, **non_empty(**facts), "id": id}  # type: ignore[typeddict-item]
 
     def save(self) -> None:
@@ -10390,10 +10393,9 @@ class Told:
         self.load()
 
     def load(self) -> None:
-        blank: Any = {"text": "", "since": 0, "hints": 0, "files": [], "all_hints": 0, "all_rules": 0}
-        saved = self.call.store.hook_state.load(self.name)
-        blank.update({key: value for key, value in saved.items() if type(value) is type(blank.get(key))})
-        self.state: ToldState = blank
+        blank = {"text": "", "since": 0, "hints": 0, "files": [], "all_hints": 0, "all_rules": 0}
+        state: Any = with_defaults(self.call.store.hook_state.load(self.name), blank)
+        self.state: ToldState = state
 
     def save(self) -> None:
         self.call.store.hook_state.save(self.name, {**self.state, "since": self.state["since"] or self.call.clock()})
@@ -10413,12 +10415,12 @@ class Told:
         is_own = entry.fields.get("session") == self.call.session and entry.instant > self.state["since"]
         return is_own or f"\n- {entry.id} (" in text or one_line(entry.text).rstrip(".") in text
 
-    def new_hints(self, hints: list[Hint], most: int) -> list[Hint]:
+    def new_hints(self, hints: list[Hint]) -> list[Hint]:
         fresh: dict[str, Hint] = {}
         for hint in hints:
             if not self.has_entry(hint.hit.entry):
                 fresh.setdefault(hint.hit.entry.text, hint)
-        return list(fresh.values())[: min(most, max(MOST_HINTS - self.state["hints"], 0))]
+        return list(fresh.values())[: min(HINTS_AT_ONCE, max(MOST_HINTS - self.state["hints"], 0))]
 
     def tell(self, occasion: Occasion, rules: list[Rule], hints: list[Hint]) -> str:
         """The words for what is new among these, which are then noted as told. The caller holds the lock."""
@@ -10428,7 +10430,7 @@ class Told:
         new_rules = Applying([rule for rule in rules if not self.has_rule(rule)])
         constraints = fit_constraints(new_rules, Budget(room=RULE_BYTES))
         lines = show_constraints(call, constraints)
-        if hints := self.new_hints(hints, HINTS_AT_ONCE):
+        if hints := self.new_hints(hints):
             heading = f"{HINTS_HEADING}. In full: {call.command} show ID"
             lines += [heading, *hint_lines(call, hints, HINT_BYTES - size(heading))]
         self.state["text"] += "".join(line + "\n" for line in lines)
