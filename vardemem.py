@@ -758,6 +758,7 @@ class SecretPlace(Record):
     hints: str  # a text that has none of these words is spared the pattern
     pattern: str
     test: Callable[[str], bool]
+    in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
 
 
 VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
@@ -767,7 +768,7 @@ ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pa
 )
 STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
 FOLLOWING = r"""["'`]? {1,4}["'`]?"""
-CHOSEN = r"(?-i:(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d))[^\W_]{12}"  # long, and in both cases with a digit
+CHOSEN = r"(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d)[^\W_]{12}"  # long, and in both cases with a digit
 PASSWORD_NAME = r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|[_-]pass)"
 PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms"
 NOT_PUBLIC = "".join(f"(?<!{word})(?<!{word}.)" for word in PUBLIC_KINDS.split())
@@ -825,10 +826,12 @@ SECRET_PLACES = (
     SecretPlace(
         "password",
         "pass pw identified",
-        rf"""(?i)(?:{PASSWORD_NAME}(?:{ASSIGNED}|{STATED}| ["'`])"""
-        rf"|-[a-z]{{0,9}}pass(?:word)? |requirepass |identified by .|password (?={CHOSEN})){VALUE}",
+        rf"""(?:{PASSWORD_NAME}(?:{ASSIGNED}|{STATED}| ["'`])"""
+        rf"|-[a-z]{{0,9}}pass(?:word)? |requirepass |identified by .){VALUE}",
         looks_like_password,
+        in_lower_case=True,
     ),
+    SecretPlace("password", "password", rf"(?i:password) (?={CHOSEN}){VALUE}", looks_like_password),
     SecretPlace(
         "password",
         "pass secret",
@@ -846,22 +849,25 @@ SECRET_PLACES = (
     SecretPlace(
         "secret",
         NAME_HINTS,
-        rf"(?i)(?:(?<=[\w-])|(?<=api )|(?!key)){KEY_NAME}{NAME_END}(?:{ASSIGNED}|{STATED}){VALUE}",
+        rf"(?:(?<=[\w-])|(?<=api )|(?!key)){KEY_NAME}{NAME_END}(?:{ASSIGNED}|{STATED}){VALUE}",
         looks_like_key,
+        in_lower_case=True,
     ),
     SecretPlace(
         "secret",
         NAME_HINTS,
-        rf"(?i)(?:(?<=[_-]){KEY_NAME}|password|bearer|api key|(?<=: )token){FOLLOWING}{VALUE}",
+        rf"(?:(?<=[_-]){KEY_NAME}|password|bearer|api key|(?<=: )token){FOLLOWING}{VALUE}",
         looks_like_key,
+        in_lower_case=True,
     ),
     SecretPlace(
         "secret",
         NAME_HINTS + " cookie",
-        rf"""(?i)(?:{KEY_NAME}|authorization|cookie){NAME_END}(?![\w/-])(?! id\b)"""
+        rf"""(?:{KEY_NAME}|authorization|cookie){NAME_END}(?![\w/-])(?! id\b)"""
         rf"""[^\w\n]{{1,6}}?(?:[a-z_]{{1,20}}[^\w\n.]{{1,6}}){{0,5}}?(?:(?<=:)\s{{1,20}}(?:```\w*\s)?)?"""
         r"""((?![a-z_]{1,20}[=:])(?:(?!&\w+=)[\w+/!@#$%^&*.~-]){14,}(?<!\.)=*)""",
         looks_random,
+        in_lower_case=True,
     ),
 )
 SECRET_HINTS = [(hint, number) for number, place in enumerate(SECRET_PLACES) for hint in place.hints.split()]
@@ -913,9 +919,10 @@ def secret_spans(text: str) -> list[tuple[int, int, str]]:
         return []
     text, origins = unescaped(text)
     spans: list[tuple[int, int, str]] = []
+    lower = text.replace("İ", "i").lower()  # that letter alone would become two
     for place in places:
-        matches = (match for match in re.finditer(place.pattern, text) if place.test(match[1]))
-        spans += [(origins[match.start(1)], origins[match.end(1)], place.what) for match in matches]
+        values = (match.span(1) for match in re.finditer(place.pattern, lower if place.in_lower_case else text))
+        spans += [(origins[start], origins[end], place.what) for start, end in values if place.test(text[start:end])]
     joined: list[tuple[int, int, str]] = []
     for start, end, what in sorted(spans, key=lambda span: span[0]):
         if joined and start < joined[-1][1]:
@@ -12323,6 +12330,9 @@ def spare_positional(one: Operation, given: Collection[str], words: list[str]) -
 
 
 def parse_arguments(one: Operation, arguments: list[str]) -> Data:
+    positional = [param.name for param in one.params if not param.flags]
+    if len(arguments) <= len(positional) and not any(word.startswith("-") and word != "-" for word in arguments):
+        return dict(zip(positional, arguments))  # argparse would add a tenth to a plain `add` or `hello`
     parser = build_parser(one)
     namespace, rest = parser.parse_known_args(arguments)
     given = vars(namespace)
@@ -12434,7 +12444,7 @@ def print_result(call: Call, one: Operation, data: Data) -> None:
 
 
 def run_command(one: Operation, arguments: list[str]) -> int:
-    given = parse_arguments(one, arguments) if arguments else {}  # importing argparse is a tenth of a bare `hello`
+    given = parse_arguments(one, arguments)
     fill_from_input(one, given)
     call = terminal_call(given)
     if one.access == LOCAL or "answer" in given:

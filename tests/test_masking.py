@@ -41,6 +41,7 @@ ONE_FOR_EACH_PLACE = [
     ("curl -u admin:{} example.com", "hunter2"),
     ("mysql -u root -p{} app", "hunter2"),
     ("The password is {}", "hunter2"),
+    ("Log in with password {}", "Summertime2024"),
     ("DB_PASSWORD={}", "correcthorse"),
     ('passphrase = "{}"', "correct horse battery staple"),
     ("DD_API_KEY={}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),

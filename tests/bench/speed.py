@@ -156,6 +156,7 @@ class Bench:
             "add": lambda: (self.note(),),
             "add, about secrets": fixed("add", "Moved the API token and the password check into the server"),
             "add, with a value to check": fixed("add", "Moved the API token and the password check into auth/keys.py"),
+            "add with flags": lambda: (self.note() + ["--tags", "billing"],),
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
             "recall by tag": fixed("recall", "cache timeout", "--tags", "billing", "--constraints"),
