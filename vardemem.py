@@ -33,10 +33,13 @@ Sections, each of which uses only those before it:
   Memory    The spine, Rule delivery, Rule proposals, Rule statistics, Rule review, Messages, Task look-ups
   Finding   Times in a question, Queries, Ranking, Search, Hits
   Models    Helpers, Contracts, Jobs, Delegating, Recall, Hints
-  Work      The board, Readiness, Task commands, Finished work, Decisions and context, The diary, Setting up, Redaction,
-            Copies
-  Exchange  Markdown notes, Vem's folder, Import, Export, Model JSON, Replies, Updates, The page, The pack
-  Agents    Transcripts, Hosts, Sessions, Occasions, The launcher, Hooks, Host settings, Installing, The doctor,
+  Work      The board, Readiness, Task commands, Finished work, Decisions and context, The diary, Forgetting,
+            Setting up, Redaction, Copies
+  Updates   Model JSON, Replies, Updates
+  Hosts     Transcripts, Hosts, Automatic entries
+  Exchange  Markdown sections, Markdown notes, Vem's folder, Git history, Past sessions, Versions of a note,
+            Checking records, Import, Sources, Export
+  Agents    The page, The pack, Sessions, Occasions, The launcher, Hooks, Host settings, Installing, The doctor,
             The self-test
   Surfaces  Serving, MCP, The review page, HTTP, The environment, The hook command, The command line
 """
@@ -66,7 +69,7 @@ if TYPE_CHECKING:
     Progress = Callable[[str, int, int], None]  # is told what is being done, how many are done, and of how many
 
 VERSION = "0.2.0"
-FORMAT = 1
+FORMATS = (1, 2)  # a store stays at 1 until it gains something that a reader of that would call damage
 
 
 # ======================================================================================================================
@@ -118,6 +121,12 @@ def as_list(value: Any) -> list[Any]:
 def as_object(value: object) -> Data:
     """A JSON object as it is, and anything else as an empty one."""
     return value if isinstance(value, dict) else {}
+
+
+def value_at(settings: object, keys: Sequence[str]) -> Any:
+    for key in keys:
+        settings = as_object(settings).get(key)
+    return settings
 
 
 def unique(items: Iterable[Item]) -> list[Item]:
@@ -396,7 +405,7 @@ NEVER = 2**62  # an instant after all others
 FIRST_DAY = "0001-01-01"
 LAST_DAY = "9999-12-31"
 MONTHS = "january february march april may june july august september october november december".split()
-MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:[a-z]*[yhletr])?\\.?"
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|[eyt]|ust|t?ember|ober)?\.?"
 DATE_SPELLINGS = {  # a pattern, and which of its groups hold the year, the month and the day
     r"(?<!\d)(\d{4})[-_/.](\d\d?)(?:[- ][a-z]{3,9}(?=/))?[-_/.](\d\d?)(?!\d)": (1, 2, 3),
     r"(?<![\da-z])((?:19|20)\d\d)([01]\d)([0-3]\d)(?:\d{4}|\d{6})?(?![\da-su-z])": (1, 2, 3),
@@ -988,8 +997,9 @@ ENTRY_LIMIT = 2**20
 DIARY_TYPES = ("note", "fact", "skill", "decision", "correction")  # what the spine is made of
 STATED_TYPES = ("fact", "skill", "correction")  # what is checked for saying the same twice
 BOOKKEEPING_TYPES = ("task", "cycle", "state", "context")  # in the spine only on a day that has nothing else
-QUIET_TYPES = ("episode", "message", "ack", "proposal", "review", "redaction", "update")  # never in the spine
-ENTRY_TYPES = DIARY_TYPES + BOOKKEEPING_TYPES + QUIET_TYPES
+QUIET_TYPES = ("episode", "message", "ack", "proposal", "review", "redaction", "update", "forget")  # never in the spine
+SPINE_TYPES = DIARY_TYPES + BOOKKEEPING_TYPES
+ENTRY_TYPES = SPINE_TYPES + QUIET_TYPES
 ENTRY_FIELDS = {  # the optional fields, and the kind of each. A link is RELATION:ID
     "tags": "list",
     "entities": "list",
@@ -1007,6 +1017,7 @@ OPENER = "<!-- entry "
 CLOSER = "<!-- end "
 CONFLICT_MARKERS = ("<<<<<<< ", "||||||| ", ">>>>>>> ")
 REDACTED = "[redacted]"
+FORGOTTEN = "forgotten"  # the type that the index gives to an entry which is crossed out
 
 
 class Entry:
@@ -1045,6 +1056,22 @@ class Entry:
             self.fields["data"] = {**self.data, "files": files}
 
     @property
+    def writes(self) -> list[str]:
+        """The ids of the update and the imports that it came with, by which all of one can be crossed out."""
+        return [*map(str, as_list(self.data.get("update_id")) + as_list(self.data.get("import_ids")))]
+
+    @property
+    def is_imported(self) -> bool:
+        return "import_ids" in self.data
+
+    def is_among(self, ids: set[str]) -> bool:
+        """By its own id, or that of a write which it came with."""
+        return bool(ids) and not ids.isdisjoint([self.id, *self.writes])
+
+    def targets(self, relation: str) -> list[str]:
+        return [link.partition(":")[2] for link in self.links if link.startswith(relation + ":")]
+
+    @property
     def redacted(self) -> bool:
         return bool(self.fields.get("redacted"))
 
@@ -1060,9 +1087,8 @@ class Entry:
 
     def record(self) -> Data:
         """The entry as `show --json` and `export` give it."""
-        fields = self.fields
-        if self.files:
-            fields = {**without(fields, "data"), "files": self.files, **non_empty(data=without(self.data, "files"))}
+        data = without(self.data, "import_ids", "files" if self.files else "")
+        fields = {**without(self.fields, "data"), **non_empty(files=self.files, data=data)}
         return {"id": self.id, "date": self.day, "time": self.time, "type": self.type, "text": self.text, **fields}
 
 
@@ -1121,6 +1147,20 @@ def format_together(entries: Sequence[Entry]) -> str:
     if len(entries) == 1:
         return format_entry(entries[0])
     return "".join(format_entry(entry, f" {part}/{len(entries)}") for part, entry in enumerate(entries, 1))
+
+
+def has_crossing_out(content: str) -> bool:
+    """Whether some entries as Markdown have one of the type `forget`, which format 1 lacks."""
+    return " forget `" in content and bool(re.search(r"(?m)^### \S+ forget ", content))
+
+
+def forgotten_ids(crossings: Iterable[Entry]) -> set[str]:
+    """The entries and writes that are crossed out. A crossing-out that is itself crossed out has no effect."""
+    ids: set[str] = set()
+    for crossing in sorted(crossings, key=lambda entry: -entry.instant):
+        if not crossing.is_among(ids):
+            ids.update(crossing.targets("forgets"))
+    return ids
 
 
 def parse_opener(day: str, line: str) -> Entry | None:
@@ -1641,7 +1681,7 @@ class Setting(Record):
 
 
 SETTINGS = {
-    "page_lines": Setting(120, range(60, 1001), "lines on the page; its bytes and the spine scale with it"),
+    "page_lines": Setting(120, range(30, 1001), "lines on the page; its bytes and the spine scale with it"),
     "episode_days": Setting(30, range(1, 36501), "days for which recall finds an episode"),
     "remind": Setting("attended", ("attended", "always", "never"), "in which sessions the Stop hook asks for an entry"),
     "remind_minutes": Setting(30, range(1, 10001), "least time between two such reminders"),
@@ -1684,9 +1724,9 @@ class Config:
         self.values: Data = {}
         for side in sides:
             self.values.update(parse_object(side, self.path))
-            found = self.values.get("format", FORMAT)
-            if found not in (FORMAT, str(FORMAT)):
-                raise Refusal(f"{root} has store format {found}, and this vardemem reads {FORMAT}. Upgrade vardemem.")
+            found = self.values.get("format", 1)
+            if str(found) not in map(str, FORMATS):
+                raise Refusal(f"{root} has store format {found}, and this vardemem reads 1 and 2. Upgrade vardemem.")
 
     def settings(self) -> Settings:
         given = {key.lower(): value for key, value in self.values.items() if value is not None}
@@ -1805,7 +1845,7 @@ def make_store(root: str, shared: bool = False) -> None:
     if config.values and not holds_store(root, config):
         raise Refusal(f"{root} holds another program's config.json. Name an empty folder.")
     if "format" not in config.values or (shared and not config.values.get("shared")):
-        config.save(format=FORMAT, **non_empty(shared=shared))
+        config.save(format=config.values.get("format", 1), **non_empty(shared=shared))
         sync_path(root)
 
 
@@ -1916,6 +1956,7 @@ CYCLE_FIELDS: dict[str, Kind] = {
 }
 FIELDS_OF = {"task": TASK_FIELDS, "cycle": CYCLE_FIELDS}
 REQUIRED_FIELDS = ("title", "name", "status", "priority")  # a blank does not clear these
+DERIVED_FIELDS = ("id", "key", "created_at", "updated_at", "waits_on", "actions")  # never set directly
 REFERENCE_FIELDS = ("depends_on", "blocked_by", "parent_id", "cycle_id")  # these hold keys, and are shown as labels
 OPEN_TITLES = "open-tasks.json"  # spares `add 'Fixed …'` the index, a third of its time. Any task change deletes it
 
@@ -2316,7 +2357,7 @@ def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
 
 def entry_weight(entry: Entry) -> int:
     """How much an entry's headline deserves its day's line."""
-    if entry.fields.get("automatic") or entry.redacted:
+    if entry.fields.get("automatic") or entry.redacted or "commit" in entry.data:
         return 0
     return int(entry.fields.get("importance", 4 if entry.type == "decision" else 3))
 
@@ -2392,7 +2433,7 @@ def parse_summary(line: str) -> Summary | None:
 # ======================================================================================================================
 
 
-SEARCHED_TYPES = (*DIARY_TYPES, *BOOKKEEPING_TYPES, "episode", "message")  # never a rule or a candidate
+SEARCHED_TYPES = (*SPINE_TYPES, "episode", "message")  # never a rule or a candidate
 SEARCH_TABLES = (
     """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(headline, body, labels, content = '', columnsize = 0, tokenize = 'porter unicode61')""",
@@ -2504,6 +2545,7 @@ def day_of_file(name: str) -> str:
 def marker_for(entry: Entry) -> Entry:
     """An entry without any of its words, but with what other entries depend on."""
     data = pick(entry.data, "key", "number", "applied", "digest", "verdict", "rule", "after", "thread")
+    data.update(pick(entry.data, "update_id", "import_ids"))
     if "set" in entry.data:
         data["set"] = pick(as_object(entry.data["set"]), *WORDLESS_FIELDS, *REFERENCE_FIELDS)
     if entry.type in BOOKKEEPING_TYPES:  # its text is in no digest, so another clone's summary would stay current
@@ -2512,9 +2554,12 @@ def marker_for(entry: Entry) -> Entry:
     return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
 
 
-def read_day(day: str, paths: Iterable[str], redacted: Collection[str] = ()) -> tuple[list[Entry], list[Problem]]:
+def read_day(
+    day: str, paths: Iterable[str], redacted: Collection[str] = (), forgotten: Iterable[str] = ()
+) -> tuple[list[Entry], list[Problem]]:
     """A day's entries in order, each once, and any damage. Git can bring back a text that was `redacted`, so that
-    is hidden here."""
+    is hidden here. If an import was `forgotten` and run again, its second copy of an entry counts."""
+    crossed_out = set(forgotten)
     entries: dict[str, Entry] = {}
     problems = []
     for path in sorted(paths):
@@ -2527,9 +2572,24 @@ def read_day(day: str, paths: Iterable[str], redacted: Collection[str] = ()) -> 
         for entry in file.entries:
             if entry.id in redacted and not entry.redacted:
                 entry = marker_for(entry)
-            if entry.id not in entries or entry.redacted:
+            first = entries.setdefault(entry.id, entry)
+            if entry.redacted > first.redacted or (entry.redacted == first.redacted and first.is_among(crossed_out)):
                 entries[entry.id] = entry
     return sorted(entries.values(), key=lambda entry: entry.instant), problems
+
+
+def set_aside_forgotten(entries: list[Entry], forgotten: set[str]) -> list[Entry]:
+    """A day's entries as the index has them. Those that are crossed out go last, as a type that nothing asks for.
+    A redaction cannot be taken back."""
+    kept = []
+    hidden = []
+    for entry in entries:
+        if entry.is_among(forgotten) and entry.type not in ("forget", "redaction"):
+            fields = {**entry.fields, FORGOTTEN: entry.type}
+            hidden.append(Entry(FORGOTTEN, entry.text, fields, entry.day, entry.time, entry.id))
+        else:
+            kept.append(entry)
+    return kept + hidden
 
 
 def mentioned_titles(text: str) -> list[str]:
@@ -2540,13 +2600,17 @@ def mentioned_titles(text: str) -> list[str]:
 
 def entry_marks(entry: Entry) -> list[tuple[str, str]]:
     """The (kind, value) pairs by which an entry can be looked up."""
+    applied = [("applied", str(mark)) for mark in as_list(entry.data.get("applied"))]
+    if entry.type == FORGOTTEN:
+        return applied  # so that no hook applies its update again
     marks = [("mentions", title) for title in mentioned_titles(entry.text)] + marks_of_type(entry)
     marks += path_marks(entry)
     if not entry.fields:
         return marks
-    marks += label_marks(entry)
+    marks += label_marks(entry) + applied
     marks += [link.partition(":")[::2] for link in entry.links]
-    marks += [("applied", str(mark)) for mark in as_list(entry.data.get("applied"))]
+    if "file" in entry.data:
+        marks.append(("source", str(entry.data["file"])))
     if "title" in entry.data:
         marks.append(("title", name_key(str(entry.data["title"]))))
     if "session" in entry.fields and (entry.type in DIARY_TYPES or "applied" in entry.data):
@@ -2615,7 +2679,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITH
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 8  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 9  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
@@ -2649,6 +2713,10 @@ def entries_from(rows: Iterable[Any]) -> dict[int, Entry]:
         n: Entry(kind, text, {} if fields == "{}" else json.loads(fields), day, clock, id)
         for n, kind, text, fields, day, clock, id in rows
     }
+
+
+def load_forgotten(db: sqlite3.Connection) -> set[str]:
+    return forgotten_ids(entries_from(db.execute(f"{SELECT_ENTRIES} {of_type('forget')}")).values())
 
 
 def change_search(db: sqlite3.Connection, first: int, last: int, remove: bool = False) -> None:
@@ -2686,6 +2754,8 @@ class Loader:
         self.store = store
         self.areas = store.areas()
         self.marked: dict[str, set[str]] = {"supersedes": set(), "redacts": set(), "task": set()}  # by changed entries
+        self.forgotten = load_forgotten(db)
+        self.switched: set[str] = set()  # the ids that this transaction crosses out or restores
 
     def area_folder(self, path: str) -> str:
         return next(top for top in self.areas if is_inside(path, top))
@@ -2764,7 +2834,8 @@ class Loader:
     def load_day(self, day: str) -> None:
         """Read a day's files, and replace its rows from the first that differs."""
         paths = [path for (path,) in self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))]
-        entries, problems = read_day(day, paths, {id for (id,) in self.db.execute(SELECT_REDACTED)})
+        entries, problems = read_day(day, paths, {id for (id,) in self.db.execute(SELECT_REDACTED)}, self.forgotten)
+        entries = set_aside_forgotten(entries, self.forgotten)
         self.report(day, "journal", problems)
         number = day_number(day)
         first, last = rows_of_days(number, number)
@@ -2783,6 +2854,19 @@ class Loader:
         self.db.execute("INSERT OR IGNORE INTO unsearched VALUES (?, ?)", (number, start))
         self.db.execute("UPDATE unsearched SET start = min(start, ?) WHERE day = ?", (start, number))
         self.describe_day(number)
+        if self.forgotten or any(entry.type == "forget" for entry in entries):
+            self.note_crossings()
+
+    def note_crossings(self) -> None:
+        forgotten = load_forgotten(self.db)
+        self.switched |= forgotten ^ self.forgotten
+        self.forgotten = forgotten
+
+    def days_of(self, id: str) -> set[str]:
+        """Those that an entry or a whole write may be on. A write's later copies may hide its own."""
+        days = self.db.execute("SELECT day FROM entries WHERE id = ?", (id,)).fetchall()
+        of_write = f"SELECT DISTINCT day FROM entries WHERE instr(fields, ?) OR type = '{FORGOTTEN}'"
+        return {day for (day,) in days or self.db.execute(of_write, (id,))}
 
     def note_marks(self, marks: Iterable[tuple[int, str, str]]) -> None:
         for _, kind, value in marks:
@@ -2799,9 +2883,8 @@ class Loader:
 
     def follow_marks(self) -> None:
         """Bring up to date what the changed entries point at: the days of those they replace, and their tasks."""
-        for id in list(self.marked["redacts"]):
-            for (day,) in self.db.execute("SELECT day FROM entries WHERE id = ?", (id,)).fetchall():
-                self.load_day(day)
+        for day in {day for id in self.marked["redacts"] | self.switched for day in self.days_of(id)}:
+            self.load_day(day)
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
                 self.describe_day(n >> DAY_SHIFT)
@@ -2816,7 +2899,7 @@ class Loader:
         outdates = f"""text = '{REDACTED}' AND instr(fields, '"outdates": true')"""
         query = (
             f"SELECT weight, n, text, id, type, {NOT_SUPERSEDED}, {outdates} FROM entries"
-            f" WHERE n BETWEEN ? AND ? AND type NOT IN {sql_list(QUIET_TYPES)} ORDER BY weight DESC, n DESC"
+            f" WHERE n BETWEEN ? AND ? AND type IN {sql_list(SPINE_TYPES)} ORDER BY weight DESC, n DESC"
         )
         entries = [DayEntry(*row) for row in self.db.execute(query, rows_of_days(day, day))]
         if not entries:
@@ -3103,7 +3186,15 @@ class Index(IndexFile):
         return next(iter(self.find(*types, mark=mark, standing=standing, newest=True, limit=1)), None)
 
     def get(self, id: str) -> Entry | None:
-        return next(iter(self.entries("id = ?", id)), None)
+        return next(iter(self.entries(f"id = ? ORDER BY type = '{FORGOTTEN}'", id)), None)
+
+    def forgotten(self) -> set[str]:
+        return load_forgotten(self.db)
+
+    def of_write(self, id: str, limit: int = UNLIMITED) -> list[Entry]:
+        """The entries of one import or update."""
+        likely = self.entries(f"instr(fields, ?) AND type != 'forget' ORDER BY n LIMIT {limit}", f'"{id}"')
+        return [entry for entry in likely if id in entry.writes]
 
     def entry(self, id: str) -> Entry:
         """The entry that a user means by an id, or by the start of one."""
@@ -3112,7 +3203,7 @@ class Index(IndexFile):
         if not found or found[0].id != found[-1].id:
             cause = "Several ids start with" if found else "No entry has the id"
             raise Refusal(f"{cause} {clip(id, 40)!r}. Find the entry with recall, and give its whole id.")
-        return found[0]
+        return self.get(found[0].id) or found[0]
 
     def has_mark(self, kind: str, value: str) -> bool:
         return bool(self.value("SELECT 1 FROM marks WHERE kind = ? AND value = ?", kind, value))
@@ -3159,18 +3250,23 @@ class Index(IndexFile):
     def last_write(self, actor: str, since_day: int) -> int:
         """When an actor last wrote, or 0 if that was before the day."""
         start, _ = rows_of_days(since_day, 0)
-        query = "SELECT instant FROM entries WHERE actor = ? AND n >= ? ORDER BY n DESC LIMIT 1"
+        query = (
+            "SELECT instant FROM entries WHERE actor = ? AND n >= ?"
+            f" AND type NOT IN ('forget', '{FORGOTTEN}') ORDER BY n DESC LIMIT 1"
+        )
         return self.value(query, name_key(actor), start) or 0
 
     def activity(self, since: int, but_actor: str) -> list[Activity]:
         """What each other actor has recorded since an instant, among the newest 2,000 entries. The latest first."""
         start, _ = rows_of_days(day_number(local_time(max(since, 0))[0]) - 1, 0)
-        newest = "(SELECT n, actor, instant, type, id FROM entries WHERE n >= ? ORDER BY n DESC LIMIT 2000) AS entries"
+        shown = f"n >= ? AND +type IN {sql_list(SPINE_TYPES)}"
+        newest = (
+            f"(SELECT n, actor, instant, type, id FROM entries WHERE {shown} ORDER BY n DESC LIMIT 2000) AS entries"
+        )
         latest = f"coalesce(max(CASE WHEN type IN {sql_list(DIARY_TYPES)} THEN n END), max(n))"
         query = (
             f"SELECT count(*), sum(type = 'task'), {latest} FROM {newest} WHERE instant > ? AND actor NOT IN ('', ?)"
-            f" AND type NOT IN {sql_list(QUIET_TYPES)} AND {NOT_SUPERSEDED}"
-            " GROUP BY actor ORDER BY max(instant) DESC LIMIT 100"
+            f" AND {NOT_SUPERSEDED} GROUP BY actor ORDER BY max(instant) DESC LIMIT 100"
         )
         rows = self.rows(query, start, since, name_key(but_actor))
         return [Activity(count, on_tasks, self.entries("n = ?", n)[0]) for count, on_tasks, n in rows]
@@ -3346,12 +3442,20 @@ class Memory:
             raise FirstWrite
         self.write_count += 1
 
+    def raise_format(self) -> None:
+        """To be called before the store gains what format 1 lacks, so that an older program refuses it by name."""
+        if str(self.store.config.values.get("format")) != "2" and not self.is_sandboxed(self.store.root):
+            Config(self.store.root).save(format=2)
+            sync_path(self.store.root)
+
     def append(self, additions: Iterable[tuple[str, str]]) -> None:
         """Add each (name, content), such as journal/2027/2027-01-01 and some entries. On return, all is on disk."""
         with self.locked():
             self.begin_write()
             unsynced: list[str] = []
             for name, content in additions:
+                if has_crossing_out(content):
+                    self.raise_format()
                 path = self.path_for(name)
                 unsynced.append(path)
                 for place in parents(path):  # a new file or folder is a change to the folder above it
@@ -3602,8 +3706,12 @@ class Call:
         return self.ask
 
     def confirm(self, doing: str, question: str) -> None:
-        if self.person(doing)(f"{question} [y/N] ").strip().lower() not in ("y", "yes"):
+        if not is_yes(self.person(doing)(f"{question} [y/N] ")):
             raise Refusal("Nothing was changed. Run it again and answer y to go ahead.")
+
+
+def is_yes(answer: str) -> bool:
+    return answer.strip().lower() in ("y", "yes")
 
 
 def surprising_place(call: Call) -> str:
@@ -3640,7 +3748,7 @@ def last_seen(memory: Memory, entry: Entry) -> int:
         earlier.append(memory.index.latest(entry.type))
     for link in entry.links:
         relation, _, id = link.partition(":")
-        if relation in ("supersedes", "replies_to", "reviews"):
+        if relation in ("supersedes", "replies_to", "reviews", "forgets"):
             earlier.append(memory.index.get(id))
     return max((one.instant for one in earlier if one), default=0)
 
@@ -4059,16 +4167,6 @@ def roll(call: Call, range: str, text: str | None = None, version: str = "") -> 
     return {"rolled": [summary.span for summary in summaries], "due": sum(not line["written"] for line in spine)}
 
 
-@operation("forget", WRITES, "Crossed out the summary of {range}. Next: {vardemem} due", Param("range", "A..B"))
-def forget(call: Call, range: str) -> dict[str, str]:
-    """Cross out a wrong summary, so that its line is due again. The journal does not change."""
-    line = find_line(build_spine(call.memory), spell_out_days(range, call.today))
-    if "author" not in line:
-        raise Refusal(f"{line_range(line)} has no summary to cross out. Write one with roll.")
-    write_summaries(call, [Summary(line["version"], line_range(line), "", call.actor)])
-    return {"range": line_range(line)}
-
-
 # ======================================================================================================================
 # Rule delivery: which rules apply, and which of them fit
 # ======================================================================================================================
@@ -4403,6 +4501,8 @@ def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, obje
     if os.path.dirname(old_path) != folder:
         path = os.path.join(folder, f"{slug or 'rule'}-{checksum(rule['id'])}.md")
     memory.begin_write()
+    if rule["paths"]:
+        memory.raise_format()
     make_private_folder(top)
     replace_file(path, format_rule(rule, notes, read_optional(old_path)))
     if copy := rule_copy(memory.store, path):
@@ -4968,7 +5068,7 @@ def renumbering_entries(index: Index) -> list[Entry]:
     for key, kind, old, new in index.rows(
         "SELECT key, kind, claim, number FROM tasks INDEXED BY tasks_moved WHERE number != claim"
     ):
-        text = f"Two clones each made a {task_label(kind, old)}. The later one is now {task_label(kind, new)}."
+        text = f"Two tasks were each made as {task_label(kind, old)}. The later one is now {task_label(kind, new)}."
         entries.append(Entry(kind, text, {"data": {"key": key, "number": new}}))
     return entries
 
@@ -5221,7 +5321,7 @@ class Ranking:
         self.query = query
         self.total, self.characters = index.searchable_size()
         self.usual_length = min(max(self.characters / max(self.total, 1), LEAST_LENGTH), MOST_LENGTH)
-        self.newest_day = index.value("SELECT ifnull(max(n), 0) FROM entries") >> DAY_SHIFT
+        self.newest_day = index.value("SELECT ifnull(max(day), 0) FROM days")
         self.closeness = self.file_closeness()
         self.sequence = word_terms(index, query.words)
         asked = self.sequence + [Term(index, [phrase], []) for phrase in query.phrases]
@@ -5254,7 +5354,7 @@ class Ranking:
             factor *= DATE_FACTOR
         if self.query.wants_recent or self.closeness:
             bonus = RECENT_BONUS if self.query.wants_recent else FILE_AGE_BONUS
-            factor *= 1 + bonus / (1 + (self.newest_day - day) / HALF_BONUS_DAYS)
+            factor *= 1 + bonus / (1 + max(self.newest_day - day, 0) / HALF_BONUS_DAYS)
         return factor
 
     def candidates(self, matches: Callable[[str], list[int]], length: int) -> tuple[dict[int, float], bool]:
@@ -6604,10 +6704,10 @@ class HintFinder:
         self.files = files
 
     def hints(self, causes: Mapping[int, str]) -> Iterator[Hint]:
-        """For rows of entries, in order. Work that was recorded automatically teaches nothing."""
+        """For rows of entries, in order."""
         for entry, cause in zip(self.index.in_order(list(causes)), causes.values()):
             hit = hit_for(self.index, entry, self.filters)
-            if hit and hit.entry.type in HINT_TYPES and not hit.entry.fields.get("automatic"):
+            if hit and hit.entry.type in HINT_TYPES:
                 yield Hint(hit, cause)
 
     def for_text(self, text: str, identifiers: list[str], shortlist: int = SHORTLIST) -> list[Hint]:
@@ -7341,7 +7441,7 @@ def read_context(call: Call) -> dict[str, str]:
 
 RELATIONS = ("derived_from", "refines", "contradicts", "part_of", "references", "source_of")
 RULE_TYPES = {"constraint": "procedure", "preference": "preference"}  # with these, `add` proposes a rule of this kind
-SHOWN_TYPES = (*SEARCHED_TYPES, "redaction")  # what `show` gives for a day
+SHOWN_TYPES = (*SEARCHED_TYPES, "redaction", "forget", FORGOTTEN)  # what `show` gives for a day
 
 
 def parse_link(call: Call, text: str) -> str:
@@ -7355,6 +7455,8 @@ def parse_link(call: Call, text: str) -> str:
 def correct(memory: Memory, entry: Entry, id: str, has_type: bool) -> None:
     """Make `entry` replace another, whose type, tags, entities and files it takes unless it has its own."""
     old = memory.index.entry(id)
+    if old.type == FORGOTTEN:
+        raise Refusal(f"{old.id} is crossed out, so there is nothing to replace. Leave out --supersedes.")
     if old.type not in (*DIARY_TYPES, "episode", *STANDING_TEXTS.values()):
         raise Refusal(f"{old.id} is a {old.type}, which cannot be superseded. Use the {old.type} or rule commands.")
     if (current := replacement(memory.index, old)) is not old:
@@ -7461,10 +7563,13 @@ def with_links(index: Index, entries: list[Entry]) -> list[Data]:
     records = []
     for entry in entries:
         own_title = as_object(entry.data.get("set", entry.data)).get("title", entry.id)
-        names = (entry.id, name_key(headline(entry.text)), name_key(str(own_title)))
+        names = (entry.id, *entry.writes, name_key(headline(entry.text)), name_key(str(own_title)))
         outward = entry.links + [f"mentions:{targets[title]}" for title in mentioned_titles(entry.text)]
-        inward = index.linking((*RELATIONS, "supersedes", "replies_to", "mentions", "redacts"), names)
-        records.append({**entry.record(), **non_empty(links=outward, linked_from=inward)})
+        inward = index.linking((*RELATIONS, "supersedes", "replies_to", "mentions", "redacts", "forgets"), names)
+        record = {**entry.record(), **non_empty(links=outward, linked_from=inward, written_by=entry.writes)}
+        if entry.type == FORGOTTEN:
+            record.update(type=record[FORGOTTEN], forgotten=True)
+        records.append(record)
     return records
 
 
@@ -7472,30 +7577,42 @@ def show_entry(record: Data) -> str:
     words = [record["id"], record["date"], record["time"][:5], record["type"]]
     if "actor" in record:
         words.append(f"by {record['actor']}")
-    words += non_empty(**pick(record, "automatic", "redacted"))
+    words += non_empty(**pick(record, "automatic", "redacted"), FORGOTTEN=record.get("forgotten"))
     words += ["#" + tag.lstrip("#") for tag in record.get("tags", ())]
     for link in record.get("linked_from", ()):
         if link.startswith("supersedes:"):
             words.append(link.replace("supersedes:", "SUPERSEDED by "))
     lines = [one_line(" ".join(words)), indent(record["text"])]
-    for name, value in pick(
-        record, "entities", "files", "importance", "confidence", "reason", "links", "linked_from"
-    ).items():
+    details = pick(
+        record, "entities", "files", "importance", "confidence", "reason", "links", "linked_from", "written_by"
+    )
+    for name, value in {**details, **pick(record.get("data", {}), "dated_by")}.items():
         lines.append(one_line(f"({name.replace('_', ' ')}: {', '.join(map(str, as_list(value)))})"))
     return "\n".join(lines)
+
+
+def reads_as_id(what: str) -> bool:
+    is_date = len(what) == 8 and is_day(find_day(what))
+    return not is_date and is_id(what.strip().lower().ljust(12, "0"))
+
+
+def entries_with_id(index: Index, id: str, limit: int = UNLIMITED) -> list[Entry]:
+    """One entry, or those of a whole import or update."""
+    whole_id = id.strip().lower()
+    of_write = index.of_write(whole_id, limit) if is_id(whole_id) and not index.get(whole_id) else []
+    return of_write or [index.entry(id)]
 
 
 def named_entries(call: Call, what: str) -> list[Entry]:
     index = call.memory.index
     if what.lower().startswith("task"):
         return index.find(mark=("task", Board(call).find(what)["key"]))
-    is_date = len(what) == 8 and is_day(find_day(what))
-    if is_date or not is_id(what.strip().lower().ljust(12, "0")):
+    if not reads_as_id(what):
         return index.find(*SHOWN_TYPES, days=parse_range(what))
-    entry = index.entry(what)
-    if not (call.ask or may_see(call, entry.data.get("scope"))):
-        raise Refusal(f"{entry.id} is about another user's rule. A person can see it in a terminal.")
-    return [entry]
+    entries = entries_with_id(index, what)
+    if not (call.ask or all(may_see(call, entry.data.get("scope")) for entry in entries)):
+        raise Refusal(f"{what} is about another user's rule. A person can see it in a terminal.")
+    return entries
 
 
 @operation(
@@ -7515,6 +7632,87 @@ def show_entries(call: Call, what: str) -> Data:
         if any(day in problem for day in days):
             call.notify(problem)
     return {"entries": with_links(call.memory.index, entries)}
+
+
+# ======================================================================================================================
+# Forgetting: crossing out a summary, an entry or a whole write, without deleting it
+# ======================================================================================================================
+
+
+def forget_summary(call: Call, span: str, version: str, text: str) -> dict[str, str]:
+    line = find_line(build_spine(call.memory), spell_out_days(span, call.today))
+    if "author" not in line:
+        raise Refusal(f"{line_range(line)} has no summary to cross out. For an entry, give its id.")
+    if version not in ("", line["version"]) or text not in ("", line["text"]):
+        raise Refusal(f"The summary of {line_range(line)} has changed since you saw it. Read it again first.")
+    write_summaries(call, [Summary(line["version"], line_range(line), "", call.actor)])
+    return {"range": line_range(line)}
+
+
+def check_forgettable(call: Call, entry: Entry) -> None:
+    if entry.type in ("review", "redaction"):
+        raise Refusal(f"{entry.id} records a person's {entry.type}, which cannot be crossed out.")
+    if not (call.ask or may_see(call, entry.data.get("scope"))):
+        raise Refusal(f"{entry.id} is about another user's rule. A person can cross it out in a terminal.")
+
+
+def describe_target(call: Call, id: str) -> tuple[str, str]:
+    """The whole id that a user means, and what crossing it out does. The words of an entry are not repeated, since
+    they may have to be redacted."""
+    index = call.memory.index
+    if not index.get(id) and index.has_mark("forgets", id):  # a write, whose entries a later one may have replaced
+        return id, f"Crossed out all that {id} wrote"
+    (entry,) = entries_with_id(index, id, limit=1)
+    if id in entry.writes:
+        return id, f"Crossed out all that {id} wrote"
+    check_forgettable(call, entry)
+    if entry.type == "forget":
+        return entry.id, f"Took back {entry.id}, which had crossed out {', '.join(entry.targets('forgets'))}"
+    if replaced := entry.targets("supersedes"):
+        call.notify(f"What it had replaced counts again: {', '.join(replaced)}.")
+    return entry.id, f"Crossed out the {entry.type} {entry.id}"
+
+
+def forget_entries(call: Call, id: str, reason: str) -> dict[str, str]:
+    index = call.memory.index
+    target, text = describe_target(call, id.strip().lower())
+    forgotten = index.forgotten()
+    known = index.get(target)
+    if names := forgotten.intersection([target, *(known.writes if known else [])]):
+        crossing = next(one for one in index.find(mark=("forgets", min(names))) if not one.is_among(forgotten))
+        raise Refusal(f"{target} is crossed out already. To restore it: {call.command} forget {crossing.id}")
+    crossing = Entry("forget", text, non_empty(links=["forgets:" + target], reason=reason))
+    write(call, [crossing])
+    return {"id": crossing.id, "forgot": target, "text": text}
+
+
+def show_forgotten(call: Call, result: dict[str, str]) -> str:
+    if "range" in result:
+        return f"Crossed out the summary of {result['range']}. Next: {call.command} due"
+    return f"{result['text']}. To undo this: {call.command} forget {result['id']}"
+
+
+@operation(
+    "forget",
+    WRITES,
+    show_forgotten,
+    Param("range", "an id, or A..B for a summary", alias="id"),
+    WHY,
+    Param("--version", "the summary's, as a check"),
+    Param("--text", "the summary's, as a check"),
+)
+def forget(call: Call, range: str, reason: str = "", version: str = "", text: str = "") -> dict[str, str]:
+    """Cross out an entry, all that one import or update wrote, or a wrong summary. Nothing is deleted."""
+    if range.lower().startswith("task"):
+        raise Refusal(f"{clip(range, 40)} is a task. To take it off the lists: {call.command} task delete ID")
+    with call.memory.locked():
+        if not reads_as_id(range):
+            call.note_unused(non_empty(reason=reason), "A summary is crossed out without one.")
+            return forget_summary(call, range, version, text)
+        call.note_unused(non_empty(version=version, text=text), "That is for a summary.")
+        result = forget_entries(call, range, reason)
+    call.memory.index.size()  # taking a large import out of the index is too much to leave to a hook
+    return result
 
 
 # ======================================================================================================================
@@ -7592,6 +7790,8 @@ def configure(call: Call, name: str = "", value: str | None = None) -> Data:
     changed = {name: parse_setting(name, value)}
     with call.memory.locked():
         call.memory.begin_write()
+        if changed.get("page_lines") in range(60):
+            call.memory.raise_format()
         Config(call.store.root).save(**changed)
     return {"settings": changed}
 
@@ -7709,7 +7909,7 @@ def purge_local(call: Call, wording: Wording) -> None:
                 remove_file(path)
     hook_state = call.store.hook_state
     for name in hook_state.names("sessions"):
-        hook_state.save(name, {"reply": ""})
+        hook_state.save(name, {"title": "", "commits": {}, "replies": []})
     for name in [*hook_state.names("pages"), *hook_state.names("told")]:
         if name.endswith(".json"):
             hook_state.delete(name)
@@ -7919,340 +8119,15 @@ def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
 
 
 # ======================================================================================================================
-# Markdown notes: other people's diaries, as records
+# Model JSON: reading it as models write it, within a fixed amount of work
 # ======================================================================================================================
 
 
-# A record is what a line of JSON Lines holds. An importer yields them, and raises Refusal to have its file skipped.
-FILLER = frozenset(  # words that make no headline
-    "journal diary daily day week weekly log notes note entry entries worklog work session memory for of index readme "
-    "am pm utc monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split()
-)
-CLOCK = r"(?i)(?<![\d:])(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m\b)?"
-CLOCK_IN_NAME = r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?[-_](?!\d)"
-CLUTTER = r"(?:(?:```.*\n(?:(?!```).*\n)*```|[\w-]+:: .*|[<>| \t-]*(?:\[\[[^]\n]*]][<>| \t-]*){2,})(?:\n+|\Z))*"
-BULLETS = ("- ", "* ", "+ ")
-MEMORY_TYPES = {"feedback": "skill"}  # Claude Code's types of memory; the others are facts
-
-
-def useful_title(heading: str) -> str:
-    """A heading without its date and time, or nothing if that is all it says."""
-    for pattern in (*DATE_SPELLINGS, CLOCK):
-        heading = re.sub(pattern, "", heading, count=1, flags=re.IGNORECASE)
-    title = one_line(heading).removesuffix("()").strip(" -–—:|,·#_").removeprefix("[]").strip()
-    return title if set(words_of(title)) - FILLER and not title.isdecimal() else ""
-
-
-def split_lines(text: str, starts: Callable[[str], object]) -> list[str]:
-    """A text in pieces, each from a line that `starts` one. Lines in a code fence start nothing."""
-    pieces: list[list[str]] = [[]]
-    fence = ""
-    for line in text.split("\n"):
-        if not fence and starts(line):
-            pieces.append([])
-        if line.lstrip().startswith(fence or ("```", "~~~")):
-            fence = "" if fence else line.lstrip()[:3]
-        pieces[-1].append(line.rstrip())
-    texts = ("\n".join(lines).strip("\n") for lines in pieces)
-    return [piece for piece in texts if piece.strip("-*_ \n")]
-
-
-def section_texts(title: str, body: str) -> list[str]:
-    """The entries of a section. A bare list has one for each item; a very short title joins the line after it."""
-    if not title:
-        items = list(filter(lead_with_words, split_lines(body, lambda line: line.startswith(BULLETS))))
-        return [item[2:] for item in items] if all(item.startswith(BULLETS) for item in items) else [body]
-    if len(title.split()) < 3 and body[:1] not in "|`~#":
-        return [f"{title}: {body.removeprefix('- ').removeprefix('* ')}"]
-    return [f"{title}\n{body}".strip()]
-
-
-def lead_with_words(text: str) -> str:
-    """A text with its opening clutter moved to the end: a code block, an outliner's property, a row of links."""
-    opening = re.match(CLUTTER, text[:2000])
-    clutter = opening[0] if opening else ""
-    rest = text[len(clutter) :]
-    return f"{rest}\n{clutter}".strip() if rest.strip() or "```" in clutter else ""
-
-
-class Note:
-    """A file of dated notes. The date is in its path, its front matter or a heading; each section is an entry."""
-
-    def __init__(self, path: str, name: str, matter: dict[str, str], body: str) -> None:
-        self.path = path
-        self.name = name
-        self.matter = matter
-        self.body = body
-        self.file_stem = os.path.basename(name).rpartition(".")[0]
-
-    def sections(self) -> list[tuple[str, str]]:
-        """The heading and the text of each."""
-        has_second_level = "\n## " in "\n" + self.body
-        stops_at_second = has_second_level and (find_day(self.name) or "\n### " not in self.body)
-        is_heading = re.compile(r"#{1,2}\s" if stops_at_second else r"#{1,3}\s").match
-        pieces = [*split_lines(self.body, is_heading), *pick(self.matter, "summary", "description").values()]
-        return [piece.partition("\n")[::2] if is_heading(piece) else ("", piece) for piece in pieces]
-
-    def own_day(self) -> str:
-        stated = self.matter.get("date", self.matter.get("created", ""))
-        return find_day(os.path.basename(self.name)) or find_day(self.name) or find_day(stated)
-
-    def days(self, headings: list[str]) -> Iterator[str]:
-        """The day of each section. Headings decide if the file has no date, or if most name days of their own."""
-        dated = list(filter(None, map(find_day, headings)))
-        day = self.own_day()
-        if not (day or dated):
-            raise Refusal("it has no clear date in its path or a heading. Put YYYY-MM-DD in its name")
-        headings_decide = not day or (len(dated) > len(headings) / 2 and len(set(dated)) > 1)
-        day = day or dated[0]
-        for heading in headings:
-            if headings_decide:
-                day = find_day(heading) or day
-            yield day
-
-    def title(self) -> str:
-        words = useful_title(self.file_stem).lstrip("0123456789").replace("-", " ").replace("_", " ")
-        return useful_title(self.matter.get("title", "")) or (useful_title(words) if find_day(self.name) else "")
-
-    def time(self, heading: str) -> str:
-        if clock := re.search(CLOCK, heading):
-            return clock[0]
-        in_name = re.match(CLOCK_IN_NAME, self.file_stem)
-        return ":".join(in_name.groups("00")) if in_name else ""
-
-    def records(self) -> Iterator[Data]:
-        sections = self.sections()
-        file_title = self.title()  # it serves for the first section, if that has none
-        other_keys = without(self.matter, "date", "title", "tags", "summary", "description")
-        for day, (heading, text) in zip(self.days([heading for heading, _ in sections]), sections):
-            text = lead_with_words(text.strip("\n"))
-            title = useful_title(heading) if find_day(heading) in ("", day) else heading.lstrip("# ")
-            if not (title or text):
-                continue
-            labels = non_empty(time=self.time(heading), tags=matter_list(self.matter.get("tags", "")))
-            data = non_empty(title=title, file=checksum(self.path), front_matter=other_keys)
-            for piece in section_texts(title or file_title, text):
-                yield {"date": day, "text": piece, "data": data, **labels}
-            file_title = ""
-
-
-def record_moment(instant: int) -> dict[str, str]:
-    day, clock = local_time(instant)
-    return {"date": day, "time": clock}
-
-
-def last_saved(path: str) -> dict[str, str]:
-    """A record's date and time for a file that states none. It is never in the future."""
-    return record_moment(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)
-
-
-def memory_record(path: str, matter: dict[str, str], body: str) -> Data:
-    """One of Claude Code's memory files. It has no date, so its day is when it was last saved."""
-    text = f"{matter['description'].strip()}\n{body}".strip()
-    title = matter["name"]
-    kind = matter.get("type", "").lower()
-    labels = {"type": MEMORY_TYPES.get(kind, "fact"), "tags": split_list(kind), "data": {"title": title}}
-    return {"id": fingerprint("memory", title, text), **last_saved(path), "text": text, "revises": title, **labels}
-
-
-def auto_memory_matter(path: str, name: str, matter: dict[str, str], body: str) -> dict[str, str]:
-    """If the file is one of Claude Code's memories, its name and description."""
-    base = os.path.basename(name).lower()
-    if matter.get("name") and matter.get("description") and not find_day(base):
-        return matter
-    if base == "memory.md" and all(line[:1] in "#" or "](" in line for line in body.split("\n")):
-        raise Refusal("it is only an index of the other files")
-    folder = os.path.dirname(path)
-    is_beside_index = folder.endswith("/memory") and os.path.exists(folder + "/MEMORY.md")
-    if (base == "memory.md" or is_beside_index) and not find_day(name):
-        return {"name": base[:-3], "description": ""}
-    return {}
-
-
-def line_records(content: str, pattern: str, **labels: object) -> Iterator[Data]:
-    """A record for each line that opens with a date. Any other line continues the one before it."""
-    for piece in split_lines(content, re.compile(pattern).match):
-        if match := re.match(pattern, piece):
-            yield {"date": match[1], "text": piece[match.end() :].strip(), **labels}
-
-
-def read_source(path: str) -> str:
-    content = read_input(path, "it")
-    if "\0" in content:
-        raise Refusal("it is not UTF-8. Save it as UTF-8")
-    return content.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def check_note_path(path: str) -> None:
-    if path.lower().endswith(".jsonl"):
-        raise Refusal("it is not a Markdown or text file. Import it by its own path")
-    if not os.path.isfile(path) or not path.lower().endswith((".md", ".markdown", ".txt")):
-        raise Refusal("it is not a Markdown or text file")
-    if "/logseq/bak/" in path or "/logseq/version-files/" in path:
-        raise Refusal("it is one of Logseq's backups")
-
-
-def file_records(path: str, name: str) -> Iterable[Data]:
-    """The records of a text file: OptMem's log, varde-mem's spine, a memory of Claude Code's, or dated notes."""
-    check_note_path(path)
-    base = os.path.basename(name).lower()
-    content = read_source(path)
-    if base == "log.txt" and re.match(r"\s*#\d+ ", content):
-        return line_records(content, rf"#\d+ +({ISO_DAY})\S* ")
-    if base == "spine.md" and (days := re.search(r"(?ims)^## days\s*$(.*?)(?=^## |\Z)", content)):
-        return line_records(days[1], rf"(?:- )?({ISO_DAY}) *\| ", importance=4)
-    matter, body = parse_front_matter(content) if content.count("---") > 1 else ({}, content.strip())
-    if memory_matter := auto_memory_matter(path, name, matter, body):
-        return [memory_record(path, memory_matter, body)]
-    if not find_day(name):
-        name = "/".join(path.split("/")[-3:])  # the folder that the user named may hold part of the date
-    return Note(path, name, matter, body).records()
-
-
-# ======================================================================================================================
-# Vem's folder: its tasks, decisions, changelog and state, as records
-# ======================================================================================================================
-
-
-DERIVED_FIELDS = ("id", "key", "created_at", "updated_at", "waits_on", "actions")  # never set directly
-
-
-def vem_moment(stamp: object) -> dict[str, str]:
-    day, clock = split_stamp(str(stamp))
-    return record_moment(instant_of(f"{day}T{clock}")) if clock else {"date": day}
-
-
-def vem_task_fields(item: Data, kind: str, keys: dict[str, str]) -> Data:
-    fields = without(non_empty(**item), *DERIVED_FIELDS)
-    if kind == "cycle":
-        return {name: value for name, value in fields.items() if name in CYCLE_FIELDS}
-    for name in fields.keys() & REFERENCE_FIELDS:
-        others = [keys.get(other, other) for other in as_list(fields[name])]
-        fields[name] = others if isinstance(fields[name], list) else others[0]
-    return fields
-
-
-def vem_task_records(item: Any, keys: dict[str, str]) -> Iterator[Data]:
-    """A task or cycle as it was made, the reasons given along the way, and how it now stands."""
-    label = item["id"]
-    key = keys[label]
-    kind, _, number = label.lower().partition("-")
-    fields = vem_task_fields(item, kind, keys)
-
-    def record(id: str, text: str, data: object, stamp: object) -> Data:
-        return {"id": id, "type": kind, "text": text, "data": data, **vem_moment(stamp)}
-
-    made = {"number": int(number), "set": pick(fields, "title", "name")}
-    yield record(key, f"Added {label}: {task_title(item)}", made, item["created_at"])
-    for action in as_list(item.get("actions")):
-        if action.get("reasoning"):
-            step = record(
-                fingerprint(key, to_json(action)), f"{label} {action['type']}", {"key": key}, action["created_at"]
-            )
-            yield {**step, **non_empty(reason=action["reasoning"], actor=action.get("actor"))}
-    usable = {name: value for name, value in fields.items() if has_kind(FIELDS_OF[kind].get(name, "text"), value)}
-    data = {"key": key, "set": usable}
-    text = describe_change(item, Entry(kind, "", {"data": data}))
-    yield record(fingerprint(key, to_json(fields)), text, data, item.get("updated_at") or item["created_at"])
-
-
-def vem_note_record(content: str, kind: str, keys: dict[str, str], saved: dict[str, str]) -> Data:
-    """A decision or changelog file, whose title often says nothing."""
-    header = dict(re.findall(r"(?m)^\*\*(Date|Related Tasks):\*\* *(.*)", content))
-    title = content.partition("\n")[0].lstrip("# ") if content.startswith("#") else ""
-    body = re.sub(r"(?m)\A#.*|^\*\*(?:Date|Related Tasks|Commit):\*\*.*", "", content).strip()
-    body = re.sub(r"^(?:\*\*Decision:\*\*|## Decision\b)\s*", "", body)
-    lines = [] if title.lower() in ("", "agent decision", "agent update") else [title]
-    lines.append(re.sub(r"\n{3,}", "\n\n", body))
-    lines += ["Commit:" + commit for commit in re.findall(r"(?m)^\*\*Commit:\*\*(.*)", content)]
-    text = "\n".join(lines)
-    links = ["references:" + keys[label] for label in split_list(header.get("Related Tasks", "")) if label in keys]
-    date = header.get("Date", "").strip()
-    moment = vem_moment(date) if date else saved
-    return {"id": fingerprint(kind, date, text), "type": kind, "text": text, "links": links, **moment}
-
-
-def vem_state_records(content: str, saved_day: str) -> Iterator[Data]:
-    """The first state has no date; each later one follows its own."""
-    first, *rest = map(str.strip, re.split(rf"(?m)^(?:---\s+)?\*\*Updated\W+({ISO_DAY})\*\*$", content))
-    days, texts = rest[::2], rest[1::2]
-    yield {"id": fingerprint("state", "", first), "type": "state", "text": first, "date": min([saved_day, *days])}
-    for day, text in zip(days, texts):
-        yield {"id": fingerprint("state", day, text), "type": "state", "text": text, "date": day}
-
-
-def vem_records(path: str, name: str, keys: dict[str, str]) -> Iterable[Data]:
-    content = read_source(path).strip()
-    saved = last_saved(path)
-    kind = {"decisions": "decision", "changelog": "note"}.get(name.partition("/")[0])
-    if name == "CONTEXT.md":
-        return [{"id": fingerprint("context", content), "type": "context", "text": content, **saved}]
-    if name == "CURRENT_STATE.md":
-        return vem_state_records(content, saved["date"])
-    if kind and name.endswith(".md"):
-        return [vem_note_record(content, kind, keys, saved)]
-    if re.fullmatch(r"(tasks|cycles)/.*[A-Z]-\d+\.json", name):
-        return vem_task_records(json.loads(content), keys)
-    raise Refusal("it is vem's own bookkeeping")
-
-
-def vem_keys(top: str, names: list[str]) -> dict[str, str]:
-    """The key that each task and cycle gets, by its label."""
-    keys = {}
-    for name in names:
-        if re.search(r"[A-Z]-\d+\.json$", name):
-            created = re.search(r'"created_at": *"([^"]*)', read_text(os.path.join(top, name)))
-            label = os.path.basename(name).removesuffix(".json")
-            keys[label] = fingerprint("vem", label, created[1] if created else "")
-    return keys
-
-
-# ======================================================================================================================
-# Import: records into the journal
-# ======================================================================================================================
-
-
+JSON_PIECE = r'(?s)[^"{}\[\]/,>#]+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|.'
 NESTING_LIMIT = 30
-RECORD_KEYS = ("id", "date", "time", "type", "text", "files", "revises", "linked_from", *ENTRY_FIELDS)
-RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
-KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts")
-
-if TYPE_CHECKING:
-    SpoolRow = tuple[str, str, str, str, str, str, str]  # day, id, time, type, fields, text, and what it revises
-
-    class Imported(TypedDict):
-        added: int
-        known: int
-        summaries: int
-        candidates: int
-        skipped: list[dict[str, str]]
-        dry_run: bool
-        ok: bool
-
-
-def walk_files(top: str) -> list[str]:
-    """The files under a folder, and the folders that cannot be entered. Hidden ones belong to git or an editor."""
-    paths: list[str] = []
-    errors: list[OSError] = []
-    for folder, subfolders, files in os.walk(top, onerror=errors.append):
-        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
-        subfolders[:] = [name for name in subfolders if name[0] != "."]
-        paths += [os.path.join(folder, name) for name in files + links if name[0] != "."]
-    return sorted(os.path.relpath(path, top) for path in paths + [error.filename for error in errors])
-
-
-def choose_importer(path: str) -> tuple[str, list[str], Callable[[str, str], Iterable[Data]]]:
-    """The folder to read, its files, and what makes records of one."""
-    if not os.path.isdir(path):
-        return os.path.dirname(path), [os.path.basename(path)], file_records
-    if '"format"' in read_optional(path + "/config.json") and os.path.isdir(path + "/journal"):
-        raise Refusal(f"{path} is a vardemem store. Run: vardemem export --dir {shell_word(path)} | vardemem import -")
-    top = path + "/.vem" if os.path.isdir(path + "/.vem") else path
-    names = walk_files(top)
-    if not (top.endswith("/.vem") or {"CONTEXT.md", "CURRENT_STATE.md"} <= set(names)):
-        return top, names, file_records
-    keys = vem_keys(top, names)
-    return top, names, lambda file, name: vem_records(file, name, keys)
+BLOCK_LIMIT = 1000  # in one reply
+PIECE_LIMIT = 300_000
+DEPTH_CHANGE = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 def nesting(value: object) -> int:
@@ -8267,400 +8142,6 @@ def nesting(value: object) -> int:
         level = children
         depth += 1
     return depth
-
-
-def record_fields(record: Data) -> Data:
-    """A record's optional fields. A key that vardemem does not know is kept in `data`."""
-    fields = {}
-    for name, value in record.items():
-        kind = ENTRY_FIELDS.get(name)
-        if kind and not is_blank(value) and value != []:
-            fields[name] = value if has_kind(kind, value) else Param(name, "", kind).convert(value)
-    extra = without(record, *RECORD_KEYS)
-    if record.get("id") and not is_id(record["id"]):
-        extra["source_id"] = record["id"]
-    if extra:
-        fields["data"] = {**extra, **fields.get("data", {})}
-    return fields
-
-
-def check_foreign(entry: Entry, today: str) -> None:
-    """What is asked of a record that `export` did not write. Whatever is in one store may go into another."""
-    if entry.day > today:
-        parse_day(entry.day, today)
-    check_entry(entry)
-    for link in entry.links:
-        choose(link.partition(":")[0], KNOWN_LINKS, "relation")
-
-
-def reconcile(entry: Entry, earlier: list[Entry]) -> bool:
-    """Fit a section of a note to the earlier ones of its file. If it has only grown, its end is all that is new.
-    If it was edited, it supersedes them. Returns whether any of it is left to record."""
-    changed = []
-    for old in earlier:
-        if (entry.text + "\n").startswith(old.text + "\n"):
-            entry.text = entry.text[len(old.text) :].lstrip("\n")
-        else:
-            changed.append(old)
-    words = key_words(entry.text)
-    supersede(
-        entry, [old for old in changed if len(words & key_words(old.text)) >= max(len(key_words(old.text)) / 2, 1)]
-    )
-    return bool(entry.text.strip())
-
-
-def supersede(entry: Entry, others: list[Entry]) -> None:
-    if others:
-        entry.fields["links"] = ["supersedes:" + old.id for old in others]
-
-
-def rule_identity(rule: RuleText) -> str:
-    return fingerprint("rule", rule["scope"], text_key(rule["body"]), *sorted(rule["tags"]), *sorted(rule["paths"]))
-
-
-class Spool:
-    """Records that have been checked, in a temporary database, so that a bad one stops all before any is written."""
-
-    def __init__(self, call: Call) -> None:
-        import sqlite3
-
-        self.call = call
-        self.today = call.today
-        self.db = sqlite3.connect("")
-        self.db.execute("CREATE TABLE spool (day, id, time, type, fields, text, revises)")
-        self.masked: list[str] = []
-        self.rules: list[RuleText] = []
-        self.summaries: list[Summary] = []
-        self.skipped: list[dict[str, str]] = []
-        self.dates: dict[str, str] = {}  # the day of each spelling so far, which saves a fifth of a large import
-
-    def moment(self, record: Data) -> tuple[str, str]:
-        date = record["date"]
-        day, clock = (self.dates[date], "") if date in self.dates else split_stamp(date.strip())
-        if not clock:
-            self.dates[date] = day
-        return day, parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
-
-    def project_path(self, path: str) -> str:
-        return self.call.project_paths([path])[0] if os.path.isabs(path) else os.path.normpath(path)
-
-    def parse(self, record: Data) -> Entry:
-        if not (isinstance(record.get("date"), str) and isinstance(record.get("text"), str)):
-            raise Refusal('It needs a "date" and a "text", both strings.')
-        kind = choose(str(record.get("type") or "note"), RECORD_TYPES, "type")
-        fields = record_fields(record) if len(record) > 2 else {}
-        entry = Entry(kind, record["text"], fields, *self.moment(record), id="-")
-        if record.get("files"):
-            entry.add_files(map(self.project_path, parse_field("list", record["files"])))
-        is_exported = is_id(record.get("id")) and "type" in record and ("time" in record or kind not in ENTRY_TYPES)
-        if not is_exported:
-            check_foreign(entry, self.today)
-        return entry
-
-    def check(self, record: object) -> SpoolRow | None:
-        """A record as a row. Summaries and rules are set aside."""
-        if not isinstance(record, dict):
-            raise Refusal(
-                'It is not a JSON object. Each line must be one, such as {"date": "2026-03-04", "text": "…"}.'
-            )
-        if "text" not in record or "date" not in record:
-            record = {key.strip().lower(): value for key, value in record.items()}
-        entry = self.parse(record)
-        if entry.fields and nesting(entry.fields) > 2 * NESTING_LIMIT:
-            raise Refusal(f"It is nested more than {2 * NESTING_LIMIT} deep.")
-        mask_entry(entry, self.masked)
-        if entry.type not in ENTRY_TYPES:
-            self.set_aside(entry)
-            return None
-        id = record["id"] if is_id(record.get("id")) else ""
-        fields = json.dumps(entry.fields) if entry.fields else ""
-        return entry.day, id, entry.time, entry.type, fields, entry.text, well_formed(str(record.get("revises", "")))
-
-    def set_aside(self, entry: Entry) -> None:
-        if entry.type == "summary":
-            span = range_name(*parse_range(str(entry.data.get("range", entry.day))))
-            version = str(entry.data.get("version"))
-            if not is_version(version):
-                raise Refusal("A summary needs the version that export gave it. Write new summaries with roll.")
-            text = clip(mask(entry.text), LINE_LIMIT) if entry.actor else entry.text  # masking may have lengthened it
-            self.summaries.append(Summary(version, span, check_summary(text, span, self.masked), entry.actor))
-        else:
-            scope = "user" if entry.type == "preference" else "workspace"
-            settings = non_empty(kind=RULE_TYPES.get(entry.type), tags=entry.fields.get("tags"), scope=scope)
-            candidate = candidate_of(Entry("proposal", entry.text, {"data": {**settings, **entry.data}}))
-            self.rules.append(make_rule(self.call, candidate, {}))
-
-    def keep(self, rows: Iterable[SpoolRow | None]) -> None:
-        self.db.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?, ?)", filter(None, rows))
-
-    def check_line(self, line: bytes) -> SpoolRow | None:
-        text = decode_input(line, "It")
-        if "\0" in text:
-            raise Refusal("It is not UTF-8. Save the file as UTF-8.")
-        try:
-            return self.check(json.loads(text, parse_constant=str)) if text.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise Refusal(
-                f"It is not JSON ({error}). Put one whole object on each line, with no list around them."
-            ) from None
-
-    def check_lines(self, path: str) -> Iterator[SpoolRow | None]:
-        with open(path, "rb") as file:
-            length = os.fstat(file.fileno()).st_size
-            for number, line in enumerate(iter(lambda: file.readline(INPUT_LIMIT + 1), b""), 1):
-                try:
-                    yield self.check_line(line)
-                except Refusal as error:
-                    raise Refusal(f"{path}, line {number}: {error} Nothing was imported.") from None
-                if length and not number % 5000:
-                    self.call.memory.progress("Checking bytes", file.tell(), length)
-
-    def check_files(self, path: str) -> None:
-        top, names, records_of = choose_importer(path)
-        for done, name in enumerate(names, 1):
-            try:
-                self.check_file(records_of(os.path.join(top, name), name))
-            except (Refusal, OSError) as error:
-                self.skipped.append({"file": well_formed(name), "reason": explain(error).rstrip(".")})
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                reason = f"it is not in the form that its tool writes ({clip(mask(repr(error)), 200)})"
-                self.skipped.append({"file": well_formed(name), "reason": reason})
-            self.call.memory.progress("Checking files", done, len(names))
-
-    def check_file(self, records: Iterable[Data]) -> None:
-        rows = []
-        for record in records:
-            if record["text"].strip():
-                check_entry(Entry("note", record["text"], {}))
-                rows.append(self.check(record))
-        if not rows:
-            raise Refusal("it has no entries")
-        self.keep(rows)
-
-    def count(self) -> int:
-        return int(self.db.execute("SELECT count(*) FROM spool").fetchone()[0])
-
-    def by_day(self) -> Iterator[tuple[str, list[SpoolRow]]]:
-        from itertools import groupby
-
-        for day, rows in groupby(self.db.execute("SELECT * FROM spool ORDER BY day, rowid"), lambda row: row[0]):
-            yield day, list(rows)
-
-
-class Import:
-    """What of a spool the store lacks."""
-
-    def __init__(self, call: Call, spool: Spool) -> None:
-        self.call = call
-        self.spool = spool
-        self.added = self.known = 0
-        index = call.memory.index
-        self.day_files = index.day_files()
-        self.redacted = {str(line) for entry in index.find("redaction") for line in as_list(entry.data.get("lines"))}
-        known_summaries = index.summaries([summary.version for summary in spool.summaries])
-        self.summaries = [summary for summary in spool.summaries if summary.version not in known_summaries]
-        self.candidates = self.new_candidates() if spool.rules else []
-
-    def new_candidates(self) -> list[Entry]:
-        memory = self.call.memory
-        taken = {*map(rule_identity, memory.index.rules()), *map(rule_identity, load_candidates(memory))}
-        entries = []
-        for id, rule in {rule_identity(rule): rule for rule in self.spool.rules}.items():
-            if id not in taken and not memory.index.get(id):
-                entries.append(proposal_entry(rule))
-                entries[-1].id = id
-        return entries
-
-    def identified(self, day: str, rows: list[SpoolRow], start: int) -> dict[str, Entry | None]:
-        """A day's rows by id, with None for each whose id is in the store. One without is known by what it says."""
-        offset = parse_time(day, "0:00")[-6:]
-        entries: dict[str, Entry | None] = {}
-        repeats: dict[str, int] = {}
-        for position, (_, id, clock, kind, fields, text, revises) in enumerate(rows, start):
-            if not id or id in entries:
-                said = fingerprint(day, kind, text)
-                repeats[said] = repeats.get(said, 0) + 1
-                id = said if repeats[said] == 1 else fingerprint(said, str(repeats[said]))
-            elif self.call.memory.index.get(id):
-                entries[id] = None
-                continue
-            clock = clock or f"00:00:{position / SECOND:09.6f}{offset}"
-            entry = entries[id] = Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id)
-            if revises:
-                mark = ("title", name_key(revises))
-                supersede(entry, self.call.memory.index.find(*STATED_TYPES, mark=mark, standing=True))
-        return entries
-
-    def survives_redaction(self, entry: Entry) -> bool:
-        """Take out the lines that were redacted on its day. Returns whether any other is left."""
-        if not self.redacted or entry.redacted:
-            return True
-        lines = entry.text.split("\n")
-        entry.text = "\n".join(REDACTED if line_digest(entry.day, line) in self.redacted else line for line in lines)
-        return entry.text != REDACTED
-
-    def new_entries(self, day: str, rows: list[SpoolRow]) -> list[Entry]:
-        old = {entry.id: entry for entry in read_day(day, self.day_files.get(day, ()))[0]}
-        entries = self.identified(day, rows, len(old))
-        gone = sections_gone(old, entries)
-        new = []
-        for id, entry in entries.items():
-            if entry and id not in old and self.survives_redaction(entry):
-                earlier = gone.get(str(entry.data.get("file")))
-                if not earlier or reconcile(entry, earlier):
-                    new.append(entry)
-        return new
-
-    def new_days(self) -> Iterator[tuple[str, str]]:
-        """The (file, content) to append for each day that has anything new."""
-        total = self.spool.count()
-        for day, rows in self.spool.by_day():
-            entries = self.new_entries(day, rows)
-            self.added += len(entries)
-            self.known += len(rows) - len(entries)
-            self.call.memory.progress("Importing entries", self.added + self.known, total)
-            if entries:
-                yield day_file(day), "".join(map(format_entry, entries))
-
-
-def sections_gone(old: dict[str, Entry], incoming: Collection[str]) -> dict[str, list[Entry]]:
-    """By file, the standing entries from notes that are no longer in their file as they were."""
-    replaced = {link.removeprefix("supersedes:") for entry in old.values() for link in entry.links}
-    gone: dict[str, list[Entry]] = {}
-    for id, entry in old.items():
-        if id not in incoming and id not in replaced and "file" in entry.data:
-            gone.setdefault(str(entry.data["file"]), []).append(entry)
-    return gone
-
-
-def import_spool(call: Call, spool: Spool, dry_run: bool) -> Imported:
-    if dry_run or not (spool.rules or spool.summaries or spool.count()):
-        job = Import(call, spool)
-        for _ in job.new_days():  # which counts them
-            pass
-    else:
-        with call.memory.locked():
-            job = Import(call, spool)
-            call.memory.append(job.new_days())
-            if job.summaries:
-                write_summaries(call, job.summaries)
-            if job.candidates:
-                write(call, job.candidates)
-    found_any = any((job.added, job.known, job.summaries, job.candidates))
-    return {
-        "added": job.added,
-        "known": job.known,
-        "summaries": len(job.summaries),
-        "candidates": len(job.candidates),
-        "skipped": spool.skipped,
-        "dry_run": dry_run,
-        "ok": found_any or not spool.skipped,
-    }
-
-
-def show_import(call: Call, result: Imported) -> str:
-    counts = [plural(result["added"], "entry", "entries")]
-    if result["summaries"]:
-        counts.append(plural(result["summaries"], "summary", "summaries"))
-    if result["candidates"]:
-        counts.append(plural(result["candidates"], "rule candidate"))
-    known = f"; {result['known']:,} were there already" if result["known"] else ""
-    total = f"{'Would import' if result['dry_run'] else 'Imported'} {', '.join(counts)}{known}."
-    if result["added"] > 80 and not result["dry_run"]:
-        total += f" To sum up the older days: {call.command} due"
-    skipped = [one_line(f"Skipped {row['file']}: {row['reason']}.") for row in result["skipped"]]
-    return "\n".join([*skipped, total])
-
-
-@operation(
-    "import",
-    LOCAL,
-    show_import,
-    Param("path", "a file or folder, or - for JSON Lines on standard input", "path"),
-    DRY_RUN,
-)
-def import_path(call: Call, path: str, dry_run: bool = False) -> Imported:
-    """Add what is new in JSON Lines, dated Markdown notes, auto memory, varde-mem, OptMem or .vem/."""
-    import sqlite3
-
-    path = "/dev/stdin" if path == "-" else call.path(path)
-    os.stat(path)  # so that a mistyped path is an error, and not a skipped file
-    spool = Spool(call)
-    try:
-        if os.path.isdir(path) or path.lower().endswith((".md", ".markdown", "log.txt")):
-            spool.check_files(path)
-        else:
-            spool.keep(spool.check_lines(path))
-        result = call.memory.run(lambda: import_spool(call, spool, dry_run))  # a pipe cannot be read again
-    except sqlite3.OperationalError as error:
-        remedy = "Free some space there, or set TMPDIR to a folder that has it, then import again"
-        raise Refusal(f"The import could not use the temporary folder ({error}). {remedy}.") from None
-    finally:
-        spool.db.close()
-    report_masked(call, spool.masked)
-    return result
-
-
-# ======================================================================================================================
-# Export: the journal, the summaries and the rules, as records
-# ======================================================================================================================
-
-
-def summary_record(summary: Summary) -> Data:
-    data = {"range": summary.span, "version": summary.version}
-    labels = {"type": "summary", "text": summary.text, "actor": summary.author, "data": data}
-    return {"id": fingerprint(summary.version), "date": summary.span[:10], **labels}
-
-
-def rule_record(rule: Rule, today: str) -> Data:
-    data = pick(rule, *RULE_DEFAULTS)
-    return {"id": fingerprint(rule["id"]), "date": today, "type": "rule", "text": rule["body"], "data": data}
-
-
-def exported_summaries(memory: Memory, first: str, last: str) -> list[Summary]:
-    unsafe = unsafe_summaries(memory)
-    written = [summary for summary in memory.index.summaries().values() if summary.text and is_day(summary.span[:10])]
-    return [summary for summary in written if first <= summary.span[:10] <= last and summary.version not in unsafe]
-
-
-@operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
-def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
-    """Every entry, summary and approved rule, as JSON Lines that import reads."""
-    first, last = call.day(since), call.day(until)
-    index = call.memory.index
-    call.notices += index.problems("journal", "spine", "rules")
-    day_files = index.day_files()
-    redacted = redacted_days(call.memory)
-    rules = [rule for rule in index.rules() if not rule["unreviewed"]]
-    if count := len(index.rules()) - len(rules):
-        left_out = f"Left out: {plural(count, 'unreviewed preference')}. Preferences belong to one user."
-        call.notify(f"{left_out} For a backup, also copy {call.store.preferences}")
-    extras = list(map(summary_record, exported_summaries(call.memory, first, last)))
-    extras += [rule_record(rule, call.today) for rule in rules]
-
-    def all_records() -> Iterator[Data]:
-        """Entries come from their files, a day at a time, so that a backup does not depend on the index."""
-        for day in day_files:
-            if first <= day <= last:
-                entries, _ = read_day(day, day_files[day], redacted)
-                yield from (entry.record() for entry in entries)
-        yield from extras
-
-    def is_shown(record: Data) -> bool:
-        return not call.host or may_see(call, record.get("data", {}).get("scope"))
-
-    return {"records": filter(is_shown, all_records())}
-
-
-# ======================================================================================================================
-# Model JSON: reading it as models write it, within a fixed amount of work
-# ======================================================================================================================
-
-
-JSON_PIECE = r'(?s)[^"{}\[\]/,>#]+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|.'
-BLOCK_LIMIT = 1000  # in one reply
-PIECE_LIMIT = 300_000
-DEPTH_CHANGE = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class Broken(Refusal):
@@ -9047,6 +8528,7 @@ NO_CHANGE = ("unchanged", "no change", "no changes")
 if TYPE_CHECKING:
 
     class Finalized(TypedDict, total=False):
+        id: str  # of the whole write
         applied: bool
         repeat: bool
         changes: list[dict[str, str]]
@@ -9240,12 +8722,17 @@ def apply_update(call: Call, update: Data, marks: list[str], again: bool = False
     if plan.extra:
         call.notify(f"Kept with the entry, but not understood: {clip(one_line(', '.join(plan.extra)), 300)}.")
     entries = plan.board.entries + plan.entries
+    changes = [{"id": entry.id, "type": entry.type, "text": headline(mask(entry.text))} for entry in entries]
+    tasks = [task["id"] for task in plan.touched.values()]
+    result: Finalized = {"applied": not dry_run, "changes": changes, "tasks": tasks}
     if (entries or plan.extra) and not dry_run:
         data = {"digest": update_digest(update), "applied": marks, **non_empty(extra=plan.extra)}
         record = Entry("update", f"Applied an update of {plural(len(entries), 'entry', 'entries')}", {"data": data})
+        result["id"] = new_id()
+        for entry in [*entries, record]:
+            entry.fields["data"] = {**entry.data, "update_id": result["id"]}
         plan.board.commit([*plan.entries, record])
-    changes = [{"id": entry.id, "type": entry.type, "text": headline(mask(entry.text))} for entry in entries]
-    return {"applied": not dry_run, "changes": changes, "tasks": [task["id"] for task in plan.touched.values()]}
+    return result
 
 
 def is_repeat(call: Call, blocks: list[Data], digest: str) -> bool:
@@ -9286,7 +8773,9 @@ def show_finalized(call: Call, result: Finalized) -> str:
     if not result["changes"]:
         return "The update changes nothing."
     lines = [f"- {change['type']}: {change['text']}" for change in result["changes"]]
-    return "\n".join(["Applied:" if result["applied"] else "Would apply:", *lines])
+    if not result["applied"]:
+        return "\n".join(["Would apply:", *lines])
+    return "\n".join(["Applied:", *lines, f"To take it all back: {call.command} forget {result['id']}"])
 
 
 def update_blocks(call: Call, reply: str) -> list[Data]:
@@ -9334,6 +8823,1920 @@ def finalize(call: Call, reply: str = "", file: str = "", again: bool = False, d
     if result["applied"]:
         suggest_closing(call, "\n".join(change["text"] for change in result["changes"] if change["type"] == "note"))
     return result
+
+
+# ======================================================================================================================
+# Transcripts: what an agent said, heard and did, as each host records it
+# ======================================================================================================================
+
+
+EDIT_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace", "create", "edit")
+READING_TOOLS = (
+    *("Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite"),
+    *("read_file", "read_many_files", "list_directory", "glob", "grep_search", "view", "grep"),
+)
+READING_COMMAND = r"(?:ls|cat|head|tail|nl|sed -n|wc|pwd|grep|rg|git (?:status|log|diff|show))\b"
+OWN_CALL = (
+    r"^mcp_\S*vardemem\S*?_+(\w+) "
+    r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
+)
+PATCHED_FILE = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
+GIT_COMMIT = r"(?m)(?:^|[;&|(] *)git(?: -[cC] \S+)* commit\b(?!.*--dry-run)"
+COMMIT_SUBJECT = r"""(?:<<-? ?["']?\w+["']?.*\n\s*| (?:-[a-z]*m|--message)[ =]?(["'])(?!\$\())(.+?)(?(1)(?:\1|\n)|\n)"""
+LONGEST_ROW = 8 * 2**20  # a longer one is a picture, or the like
+CODEX_ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
+
+
+class ToolCall:
+    """A call in a transcript. It ran between two instants, of which the first is 0 if the host does not say."""
+
+    def __init__(self, id: object, name: object, arguments: object) -> None:
+        given = as_object(arguments)
+        whole_command = " ".join(strings_in(pick(given, "command", "cmd", "input"))).removeprefix("bash -lc ")
+        command = whole_command[:2000]
+        self.id = str(id or "")
+        self.name = str(name)
+        self.start = 0
+        self.end = NEVER
+        self.files = [edited_file(given)] if self.name in EDIT_TOOLS else patched_files(whole_command)
+        self.commit = commit_command(command)
+        own = re.search(OWN_CALL, f"{self.name} {command}") if "vardemem" in self.name + command else None
+        self.own_command = next(filter(None, own.groups())) if own else ""  # of vardemem's
+        is_known = self.name in EDIT_TOOLS + READING_TOOLS
+        self.may_edit_unseen = not is_known and not is_harmless(command, bool(own))
+        self.runs_in_background = self.name in ("Agent", "Task") or bool(given.get("run_in_background"))
+
+
+def edited_file(arguments: Mapping[str, object]) -> str:
+    return str(arguments.get("file_path") or arguments.get("notebook_path") or arguments.get("path") or "")
+
+
+def patched_files(command: str) -> list[str]:
+    return [name.strip() for name in re.findall(PATCHED_FILE, command)] if "*** " in command else []
+
+
+def commit_command(command: str) -> str:
+    """A shell command from its `git commit` on, if it has one."""
+    start = re.search(GIT_COMMIT, command) if "commit" in command else None
+    return command[start.start() :] if start else ""
+
+
+def is_harmless(command: str, is_own: bool) -> bool:
+    """Whether a shell command is one of ours, or one that only reads, with nothing joined to it."""
+    first_line, _, more_lines = command.partition("\n")
+    only_reads = not more_lines and bool(re.match(READING_COMMAND, command))
+    return (is_own or only_reads) and set(first_line).isdisjoint(";&|>")
+
+
+class ToolResult(Record):
+    id: object  # of its call
+    failed: bool
+    output: object
+
+
+class Step(Record):
+    """One row of a transcript."""
+
+    is_agents: bool = False  # the agent wrote it, and not a subagent, the user or a tool
+    message: str = ""  # the id of the agent's message
+    text: str = ""
+    calls: Sequence[ToolCall] = ()
+    heard: object = None  # whatever in it the agent did not write
+    results: Sequence[ToolResult] = ()
+    new_turn: bool = False  # the turn before it has ended
+    title: str = ""  # of the session
+    is_damaged: bool = False
+
+
+def claude_step(row: Data) -> Step:
+    message = as_object(row.get("message"))
+    parts = list(map(as_object, as_list(message.get("content"))))
+    uses = [part for part in parts if part.get("type") == "tool_use"]
+    calls = [ToolCall(use.get("id"), use.get("name"), use.get("input")) for use in uses]
+    if row.get("type") != "assistant" or row.get("isSidechain"):
+        return claude_heard(row, parts, calls if row.get("type") == "assistant" else [])
+    text = "" if row.get("isApiErrorMessage") else text_parts(message.get("content"))
+    return Step(True, str(message.get("id") or row.get("uuid", "")), text, calls)
+
+
+def claude_heard(row: Data, parts: list[Data], subagents_calls: list[ToolCall]) -> Step:
+    """Older versions do not mark a prompt, so it is any user's row that is no tool's result."""
+    answers = [part for part in parts if "tool_use_id" in part]
+    results = [ToolResult(part["tool_use_id"], bool(part.get("is_error")), part.get("content")) for part in answers]
+    new_turn = row.get("type") == "user" and not results and not row.get("isSidechain")
+    title = str(row.get("customTitle") or row.get("aiTitle") or "")
+    return Step(calls=subagents_calls, heard=row, results=results, new_turn=new_turn, title=title)
+
+
+def codex_step(row: Data) -> Step:
+    item = as_object(row.get("payload"))
+    kind = str(item.get("type"))
+    if kind.endswith("_call"):
+        try:
+            arguments = json.loads(item["arguments"])
+        except (KeyError, TypeError, ValueError):
+            arguments = item  # a patch, which is plain text
+        name = "_".join(map(str, pick(item, "namespace", "name").values()))
+        return Step(True, calls=[ToolCall(item.get("call_id"), name, arguments)])
+    if item.get("role") == "assistant":
+        return Step(True, str(item.get("id") or row.get("timestamp", "")), text_parts(item.get("content")))
+    if kind.endswith("_call_output"):
+        failed = re.search(r'(?:exited with code |Exit code: |"exit_code":)[1-9]', str(item.get("output"))[:200])
+        return Step(heard=row, results=[ToolResult(item.get("call_id"), bool(failed), item.get("output"))])
+    new_turn = kind == "task_complete" or item.get("role") == "user"
+    return Step(heard=None if kind in CODEX_ECHOES else row, new_turn=new_turn)
+
+
+def gemini_step(row: Data) -> Step:
+    """A message is written again, under the same id, each time that it changes."""
+    if row.get("type") != "gemini":
+        new_turn = row.get("type") == "user" and bool(text_parts(row.get("content")))
+        return Step(heard=row, new_turn=new_turn, title=str(value_at(row, ("$set", "summary")) or ""))
+    uses = list(map(as_object, as_list(row.get("toolCalls"))))
+    calls = [ToolCall(use.get("id"), use.get("name"), use.get("args")) for use in uses]
+    ended = [use for use in uses if use.get("status") in ("success", "error", "cancelled")]
+    results = [ToolResult(use.get("id"), use["status"] != "success", use.get("result")) for use in ended]
+    return Step(True, str(row.get("id", "")), text_parts(row.get("content")), calls, uses, results)
+
+
+def copilot_step(row: Data) -> Step:
+    data = as_object(row.get("data"))
+    if "success" in data:
+        return Step(heard=row, results=[ToolResult(data.get("toolCallId"), not data["success"], data.get("result"))])
+    if row.get("type") != "assistant.message":
+        return Step(heard=row, new_turn=row.get("type") == "user.message")
+    uses = map(as_object, as_list(data.get("toolRequests")))
+    calls = [ToolCall(use.get("toolCallId"), use.get("name"), use.get("arguments")) for use in uses]
+    return Step(True, str(data.get("messageId", "")), text_parts(data.get("content")), calls)
+
+
+class TimedStep(Record):
+    step: Step
+    instant: int  # 0 if the host does not say
+    end: int  # the offset in the file after its row
+
+
+def read_lines(path: str, offset: int) -> Iterator[tuple[bytes, int]]:
+    """Each line that is neither blank nor too long, and where it ends."""
+    if not os.path.isfile(path):
+        return
+    with open(path, "rb") as file:
+        offset = file.seek(offset if offset <= os.fstat(file.fileno()).st_size else 0)
+        starts_line = True
+        while piece := file.readline(LONGEST_ROW):
+            offset += len(piece)
+            if starts_line and len(piece) < LONGEST_ROW and not piece.isspace():
+                yield piece, offset
+            starts_line = piece.endswith(b"\n")
+
+
+def read_steps(path: str, read_step: Callable[[Data], Step], offset: int, needle: bytes = b"") -> Iterator[TimedStep]:
+    """Each row after `offset` that has `needle` in it. A transcript that is missing has none."""
+    for line, end in read_lines(path, offset):
+        if needle and needle not in line.lower():
+            continue
+        try:
+            row = as_object(json.loads(line))
+        except (ValueError, RecursionError):
+            yield TimedStep(Step(is_damaged=True), 0, end)
+        else:
+            yield TimedStep(read_step(row), row_instant(row.get("timestamp")), end)
+
+
+def row_instant(stamp: object) -> int:
+    try:
+        return instant_of(str(stamp))
+    except ValueError:
+        return 0
+
+
+def tool_calls(steps: list[TimedStep], known_ids: Iterable[str]) -> list[ToolCall]:
+    """The calls in some steps, each once. A call has ended when the agent, having heard back, goes on."""
+    seen = set(known_ids)
+    calls: list[ToolCall] = []
+    running: list[ToolCall] = []
+    has_heard = False
+    for step, instant, _ in steps:
+        if step.is_agents and instant and (has_heard or not step.calls):
+            end_calls(running, instant)
+        for call in step.calls:
+            if not call.id or call.id not in seen:
+                seen.add(call.id)
+                call.start = instant
+                running.append(call)
+                calls.append(call)
+        has_heard = not step.is_agents
+    return calls
+
+
+def end_calls(running: list[ToolCall], instant: int) -> None:
+    while running:
+        call = running.pop()
+        if not call.runs_in_background:
+            call.end = instant
+
+
+def block_digests(value: object) -> set[str]:
+    """What the blocks in a prompt or a tool's result are known by, however a tool has numbered their lines."""
+    digests: set[str] = set()
+    for text in strings_in(value):
+        if "vem" not in text.lower():
+            continue
+        for spelling in {text, re.sub(r"(?m)^(?: *\d+[\t→|:-]|[\w./-]{1,200}[:-]\d+[:-]|[+-])", "", text)}:
+            try:
+                digests.update(map(update_digest, read_reply(spelling, tagged_only=True).blocks))
+            except Refusal:
+                continue
+    return digests
+
+
+# ======================================================================================================================
+# Hosts: how the agents' programs differ
+# ======================================================================================================================
+
+
+def claude_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
+    return environ.get("CLAUDE_CODE_SESSION_ATTENDED") != "0"
+
+
+def codex_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
+    """`codex exec` does not. The first row of the transcript says how it was started."""
+    first = next(read_steps(transcript, codex_step, 0), None)
+    return first is not None and as_object(as_object(first.step.heard).get("payload")).get("source") != "exec"
+
+
+def unreported_failure(payload: Mapping[str, object], output: str) -> str:
+    """The output of a command whose exit status is not known, if it shows that something went wrong."""
+    only_reads = re.match(READING_COMMAND + "|vardemem ", command_of(payload))
+    return output if not only_reads and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
+
+
+def command_of(payload: Mapping[str, object]) -> str:
+    return str(as_object(payload.get("tool_input")).get("command") or "")
+
+
+def claude_failure(payload: Mapping[str, object]) -> str:
+    """A pipe, as in `npm test | tail`, hides the exit status."""
+    if "error" in payload:
+        return "" if payload.get("is_interrupt") else str(payload["error"]).removeprefix("Exit code ")
+    output = "\n".join(strings_in(payload.get("tool_response"))) if "|" in command_of(payload) else ""
+    return output and unreported_failure(payload, output)
+
+
+def codex_failure(payload: Mapping[str, object]) -> str:
+    """It never gives an exit status."""
+    return unreported_failure(payload, str(payload.get("tool_response"))) if payload.get("tool_name") == "Bash" else ""
+
+
+def output_before_status(result: object, status: str) -> str:
+    """For a host that ends a command's output with its exit status."""
+    output, found, after = "\n".join(strings_in(result)).rpartition(status)
+    return output if found and after[:1] in set("123456789") else ""
+
+
+def gemini_failure(payload: Mapping[str, object]) -> str:
+    return output_before_status(as_object(payload.get("tool_response")).get("llmContent"), "\nExit Code: ")
+
+
+def copilot_failure(payload: Mapping[str, object]) -> str:
+    return output_before_status(payload.get("tool_result"), " with exit code ").rpartition("\n")[0]
+
+
+class Host(Record):
+    marks: tuple[str, ...]  # variables that its shell has; the first gives the session's id, if any does
+    read_step: Callable[[Data], Step]
+    shows_messages: Callable[[Mapping[str, str], str], bool]  # whether the user sees a hook's systemMessage
+    failure: Callable[[Mapping[str, object]], str]  # the output of a command that failed, from a hook's payload
+    events: dict[str, str]  # which of our events each of its own is
+    transcripts: str  # a glob below its folder, in which {slug} stands for the project
+    sign: str  # a key or a type that one of a transcript's first rows has
+    id_key: str  # where those rows have the session's id and its folder
+    folder_key: str
+    matchers: dict[str, str] = {}  # the tools for which each of its events is wanted
+    files: tuple[str, ...] = ()  # its settings for a project, and for the user
+    user_folder: tuple[str, str] = ("", "")  # a variable that moves the user's settings, and their folder below it
+    timeout_unit: int = 1  # per second
+    longest_wait: dict[str, int] = {}  # seconds, for an event for which it allows less than we ask
+    is_capped: bool = False  # it cuts each hook's output at 10,000 characters
+    uncapping: dict[str, int] = {}  # options of a hook that lift such a cap
+    writes_late: bool = False  # it finishes the transcript only after the last hook
+    advice: str = ""
+
+
+COMMON_EVENTS = {
+    "SessionStart": "start",
+    "SubagentStart": "subagent",
+    "UserPromptSubmit": "prompt",
+    "PostToolUse": "tool",
+    "Stop": "stop",
+    "SessionEnd": "end",
+}
+CLAUDE_EVENTS = {**COMMON_EVENTS, "PostToolUseFailure": "tool"}
+HOSTS = {
+    "claude": Host(
+        marks=("CLAUDE_CODE_SESSION_ID", "CLAUDECODE"),
+        read_step=claude_step,
+        shows_messages=claude_shows_messages,
+        failure=claude_failure,
+        events=CLAUDE_EVENTS,
+        transcripts="projects/{slug}*/*.jsonl",
+        sign="message",
+        id_key="sessionId",
+        folder_key="cwd",
+        matchers={"PostToolUse": "Read|Edit|MultiEdit|Write|NotebookEdit|Bash", "PostToolUseFailure": "Bash"},
+        files=("settings.local.json", "settings.json"),
+        user_folder=("CLAUDE_CONFIG_DIR", ""),
+        is_capped=True,
+    ),
+    "codex": Host(
+        marks=("CODEX_SESSION_ID", "CODEX_THREAD_ID", "CODEX_SANDBOX", "CODEX_SANDBOX_NETWORK_DISABLED"),
+        read_step=codex_step,
+        shows_messages=codex_shows_messages,
+        failure=codex_failure,
+        events=COMMON_EVENTS,
+        transcripts="*sessions/**/rollout-*.jsonl*",
+        sign="session_meta",
+        id_key="payload.id",
+        folder_key="payload.cwd",
+        matchers={"PostToolUse": "Bash|Edit|Write"},
+        files=("hooks.json", "hooks.json"),
+        user_folder=("CODEX_HOME", ""),
+        longest_wait={"end": 3},
+        uncapping={"additionalContextLimit": 0},
+        advice=(
+            "Codex skips hooks until you approve them: open it here, trust the project, and run /hooks. "
+            "After you add a worktree, run this again; --global covers all."
+        ),
+    ),
+    "gemini": Host(
+        marks=("GEMINI_SESSION_ID", "GEMINI_CLI"),
+        read_step=gemini_step,
+        shows_messages=lambda environ, transcript: True,
+        failure=gemini_failure,
+        events={
+            "SessionStart": "start",
+            "BeforeAgent": "prompt",
+            "AfterTool": "tool",
+            "AfterAgent": "stop",
+            "SessionEnd": "end",
+        },
+        transcripts="tmp/*/chats/session-*.jsonl",
+        sign="projectHash",
+        id_key="sessionId",
+        folder_key="",  # it is in a file beside chats/
+        matchers={"AfterTool": "read_file|write_file|replace|run_shell_command"},
+        files=("settings.json", "settings.json"),
+        user_folder=("GEMINI_CLI_HOME", ".gemini"),
+        timeout_unit=1000,
+        advice="Gemini runs a project's hooks once you trust its folder.",
+    ),
+    "copilot": Host(  # it runs the hooks that were installed for Claude Code
+        marks=("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI"),
+        read_step=copilot_step,
+        shows_messages=lambda environ, transcript: False,
+        failure=copilot_failure,
+        writes_late=True,
+        events=CLAUDE_EVENTS,
+        transcripts="session-state/*/events.jsonl",
+        sign="session.start",
+        id_key="data.sessionId",
+        folder_key="data.context.cwd",
+        user_folder=("COPILOT_HOME", ""),
+    ),
+}
+HOST_FOLDERS = (".vardemem/", *(f".{host}/" for host in HOSTS))
+
+if TYPE_CHECKING:
+
+    class HookOutput(TypedDict, total=False):
+        hookSpecificOutput: dict[str, str]
+        additionalContext: str
+        systemMessage: str  # for the user
+        decision: str
+        reason: str
+
+
+def host_folder(call: Call, host: str) -> str:
+    """Where a host keeps the user's settings, and its own files."""
+    variable, below = HOSTS[host].user_folder
+    moved = call.environ.get(variable, "")
+    return os.path.join(moved, below).rstrip("/") if os.path.isabs(moved) else os.path.join(call.home, "." + host)
+
+
+def context_output(host: str, event: str, text: str, fired: str = "") -> HookOutput:
+    """What a hook prints so that the model gets a text. `fired` is the host's name for the event, if it gave one."""
+    if host == "copilot":
+        return {"additionalContext": text}
+    names = [name for name, ours in HOSTS[host].events.items() if ours == event]
+    return {"hookSpecificOutput": {"hookEventName": fired if fired in names else names[0], "additionalContext": text}}
+
+
+# ======================================================================================================================
+# Automatic entries: what a session did, gathered from its transcript
+# ======================================================================================================================
+
+
+WORTH_RECORDING = 5  # tool calls, when no file was edited
+MOST_FILES = 100  # that an entry gets
+MOST_REPLIES = 12
+REPLY_BYTES = 4000  # for all of them
+COMMIT_MADE = r"\[[^]\n]{1,200} ([0-9a-f]{7,40})\] ([^\n\\]+)"  # as git prints it
+UPDATE_BLOCK = r"(?is)(`{3,}|~{3,}) ?(?:json )?vem[_-]update.*?(?:\n\1|\Z)"
+
+if TYPE_CHECKING:
+
+    class DoneWork(TypedDict):
+        title: str
+        calls: int
+        files: list[str]
+        commits: dict[str, str]  # the hash of each subject, if git printed one
+        replies: list[str]  # those that ended a turn
+
+
+def no_work(title: str = "") -> DoneWork:
+    return {"title": title, "calls": 0, "files": [], "commits": {}, "replies": []}
+
+
+def commits_made(call: ToolCall, result: ToolResult) -> dict[str, str]:
+    """By what git printed or, if it was told to be quiet, by the command."""
+    output = "\n".join(strings_in(result.output))
+    if made := re.findall(COMMIT_MADE, output):
+        return {mask(subject).strip(): hash for hash, subject in made}
+    subject = re.search(COMMIT_SUBJECT, call.commit)
+    return {mask(subject[2]).strip(): ""} if subject and not result.failed and "Exit Code: " not in output else {}
+
+
+def fit_replies(replies: list[str]) -> list[str]:
+    texts = (re.sub(UPDATE_BLOCK, "", mask(reply)).strip() for reply in replies)
+    return clip_evenly(unique(filter(None, texts)), REPLY_BYTES)
+
+
+class WorkReader:
+    """Adds the steps of a transcript to `work`. It keeps no prompt, and no output of a tool."""
+
+    def __init__(self, call: Call, work: DoneWork, top: str) -> None:
+        self.work = work
+        self.top = top
+        self.calls: dict[str, ToolCall] = {}  # of this turn, by id
+        self.reply = Step()  # the last that no call has followed
+        places = [*(host_folder(call, host) for host in HOSTS), call.environ.get("TMPDIR") or "/tmp", "/tmp"]
+        self.elsewhere = [place for place in map(os.path.realpath, places) if not is_inside(top, place)]
+
+    def take(self, step: Step, calls: Iterable[ToolCall]) -> None:
+        """`calls` are those of the step's that count."""
+        if step.title:
+            self.work["title"] = mask(step.title)
+        if step.new_turn or len(self.calls) > 1000:
+            self.end_turn()
+        if step.is_agents:
+            self.take_words(step)
+        for call in calls:
+            self.calls.setdefault(call.id or new_id(), call)
+        for result in step.results:
+            self.take_result(result)
+
+    def take_words(self, step: Step) -> None:
+        """One message may come in several rows, or again with more in it."""
+        if step.calls:
+            self.reply = Step()
+        elif step.message == self.reply.message and not step.text.startswith(self.reply.text):
+            self.reply = Step(True, step.message, self.reply.text + step.text)
+        elif step.text.strip():
+            self.reply = step
+
+    def take_result(self, result: ToolResult) -> None:
+        call = self.calls.get(str(result.id))
+        if call and call.commit:
+            self.work["commits"].update(commits_made(call, result))
+        if call and result.failed:
+            call.files = []
+
+    def end_turn(self) -> None:
+        """A plan or a note in a host's own folder is no work on the project, and nor is a scratch file."""
+        work = self.work
+        work["calls"] += sum(not call.own_command for call in self.calls.values())
+        for name in unique(name for call in self.calls.values() for name in call.files if name and "\0" not in name):
+            path = os.path.realpath(os.path.join(self.top, well_formed(name)))
+            if not any(is_inside(path, place) for place in self.elsewhere):
+                add_files(work, [path.removeprefix(self.top + "/")])
+        if self.reply.text.strip():
+            work["replies"] = [*work["replies"], self.reply.text[:30_000]][-MOST_REPLIES:]
+        self.calls = {}
+        self.reply = Step()
+
+    def finish(self) -> None:
+        self.end_turn()
+        self.work["replies"] = fit_replies(self.work["replies"])
+
+
+def add_files(work: DoneWork, names: Iterable[str]) -> None:
+    work["files"] = unique([*work["files"], *names])[:1000]
+
+
+def project_files(work: DoneWork) -> list[str]:
+    return [name for name in work["files"] if not os.path.isabs(name)][:MOST_FILES]
+
+
+def describe_work(work: DoneWork, is_shared: bool) -> str:
+    """In a few words. Nothing, if there is too little."""
+    files = work["files"]
+    if files:
+        public = (name for name in files if not (is_shared and os.path.isabs(name)))
+        names = Budget(8, 400).take(clip(one_line(name), 120) for name in public)
+        if len(files) > len(names):
+            names.append(plural(len(files) - len(names), "other file"))
+        return "changed " + ", ".join(names)
+    if work["commits"]:
+        return "made " + plural(len(work["commits"]), "commit")
+    return f"made {work['calls']:,} tool calls" if work["calls"] >= WORTH_RECORDING else ""
+
+
+def automatic_entry(work: DoneWork, done: str, is_shared: bool, id: str, instant: int, **fields: str) -> Entry:
+    """The entry for work that nobody recorded. `done` describes it."""
+    done = done[0].upper() + done[1:]
+    title = clip(one_line(work["title"] or "; ".join(work["commits"])), 200)
+    commits = [clip(one_line(f"Commit {hash} {subject}"), 200) for subject, hash in work["commits"].items()]
+    paragraphs = ["\n".join(filter(None, [title, done, *commits[-MOST_FILES:]]))]
+    if not is_shared:
+        paragraphs += work["replies"]
+    entry = Entry("note", "\n\n".join(paragraphs), non_empty(automatic=True, **fields), *local_time(instant), id=id)
+    entry.add_files(project_files(work))
+    return entry
+
+
+# ======================================================================================================================
+# Markdown sections: the headlines and dates in other people's notes
+# ======================================================================================================================
+
+
+FILLER = frozenset(  # words that make no headline
+    "journal diary daily day week weekly log notes note entry entries worklog work session memory for of index readme "
+    "am pm utc monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri sat sun".split()
+)
+NUMERIC_DATE = r"(?<![\d.])\d\d?[-/.]\d\d?[-/.](?:19|20)\d\d(?!\d)"  # which is clear only if the day is over 12
+CLOCK = r"(?<![\d:])((?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m\b)?(?: ?utc\b|z\b)?)"
+DATE = f"(?:{'|'.join([*DATE_SPELLINGS, NUMERIC_DATE])})"
+STAMP = rf"(?i){DATE}(?:[t, ]+{CLOCK})?|{CLOCK}(?:[-–]{CLOCK})?"
+AFTER_STAMP = r"[])]?(?: *[-–—:|,·]+ *| +(?![a-z])|$)"  # so it is not part of a sentence
+CLUTTER = (
+    r"(?:(?:```.*\n(?:(?!```).*\n)*```|[\w-]+:: .*|[-*_]{3,}|[<>| \t-]*(?:\[\[[^]\n]*]][<>| \t-]*){2,})(?:\n+|\Z))*"
+)
+FIRST_SENTENCES = (  # a line of text with those that it was wrapped into, and the first item of a list that it opens
+    r"(?m)^(?:[-*+] )?([^\s#|`~].*(?:\n(?: +(?![-*+] |\d+\. )\S|[a-z]+[ ,.]).*|(?<=:)\n +[-*+] .*)*)"
+)
+BULLETS = ("- ", "* ", "+ ")
+
+
+class Part(Record):
+    """A heading and the text up to the next."""
+
+    level: int
+    heading: str
+    text: str
+
+
+def split_lines(text: str, starts: Callable[[str], object]) -> list[str]:
+    """A text in pieces, each from a line that `starts` one. Lines in a code fence start nothing."""
+    pieces: list[list[str]] = [[]]
+    fence = ""
+    for line in text.split("\n"):
+        if not fence and starts(line):
+            pieces.append([])
+        if line.lstrip().startswith(fence or ("```", "~~~")):
+            fence = "" if fence else line.lstrip()[:3]
+        pieces[-1].append(line.rstrip())
+    texts = ("\n".join(lines).strip("\n") for lines in pieces)
+    return [piece for piece in texts if piece.strip("-*_ \n")]
+
+
+def split_parts(body: str) -> list[Part]:
+    is_heading = re.compile(r"(#{1,6})\s+(.*)\n?").match
+    parts = []
+    for piece in split_lines(body, is_heading):
+        if heading := is_heading(piece):
+            parts.append(Part(len(heading[1]), heading[2], piece[heading.end() :].strip("\n")))
+        else:
+            parts.append(Part(0, "", piece))
+    return parts
+
+
+def telling_words(heading: str) -> list[str]:
+    return [word for word in words_of(re.sub(STAMP, " ", heading)) if word not in FILLER and word.strip("\ufe0f")]
+
+
+def opening_stamp(heading: str) -> str:
+    """The date or time with which a heading opens, and what sets it off from the rest."""
+    stamp = re.search(STAMP, heading)
+    if not stamp or telling_words(heading[: stamp.start()]):
+        return ""
+    after = re.compile(AFTER_STAMP).match(heading, stamp.end())
+    return heading[: after.end()] if after else ""
+
+
+def split_heading(heading: str) -> tuple[str, str]:
+    """What a heading has for a headline, and its other words."""
+    if not telling_words(heading):
+        return "", heading
+    stamp = opening_stamp(heading)
+    return heading[len(stamp) :].strip(" :"), stamp.strip(" -–—:|,·()")
+
+
+def stated_date(heading: str, today: str) -> str | None:
+    """The day that a heading dates its text by, or "" if that can be read two ways. A date in the middle of a
+    sentence, or in the future, is what the text is about."""
+    date = re.search("(?i)" + DATE, heading)
+    if not date:
+        return None
+    words_before = re.search(r"\w $", heading[: date.start()]) and telling_words(heading[: date.start()])
+    if words_before and re.match(r" [^\W\d]", heading[date.end() :]):
+        return None
+    day = find_day(date[0])
+    return day if not day or (is_day(day) and day <= today) else None
+
+
+def stated_time(heading: str) -> str:
+    """A time of day that opens a heading, follows its date or stands in brackets."""
+    clock = re.search("(?i)" + CLOCK, heading)
+    if not clock:
+        return ""
+    before = heading[: clock.start()]
+    return clock[0] if not telling_words(before) or re.search(rf"(?i)(?:\(|{DATE}[t, ]+)$", before) else ""
+
+
+def with_words_first(text: str) -> str:
+    """A text with its opening clutter moved to the end: a code block, an outliner's property, a row of links."""
+    opening = re.match(CLUTTER, text[:2000])
+    clutter = opening[0] if opening else ""
+    return f"{text[len(clutter) :]}\n{clutter}".strip()
+
+
+def with_headline(title: str, body: str) -> str:
+    """A title that says little is followed on its line by the first sentences, however they were wrapped."""
+    body = with_words_first(body)
+    first = re.search(FIRST_SENTENCES, body.partition("```")[0])
+    if not first or sum(word.isalpha() for word in telling_words(title)) >= 3:
+        return f"{title}\n{body}".strip()
+    sentences = one_line(re.sub(r":\n +[-*+] ", ": ", first[1]))
+    rest = "\n" + body if first.start() else body[first.end() :]
+    return f"{title}: {sentences}{rest}" if title else sentences + rest
+
+
+def entry_texts(title: str, body: str) -> list[str]:
+    """One, except that a bare list has one for each item."""
+    body = with_words_first(body)
+    items = split_lines(body, lambda line: line.startswith(BULLETS))
+    if title or not all(item.startswith(BULLETS) for item in items):
+        return [with_headline(title, body)]
+    return [with_headline("", item) for item in items]
+
+
+# ======================================================================================================================
+# Markdown notes: files of notes, as records in which every word arrives
+# ======================================================================================================================
+
+
+# A record is what a line of JSON Lines holds. An importer yields them, and raises Refusal to have its file skipped.
+NOTE_ENDINGS = (".md", ".markdown", ".txt")
+DECISION_FOLDERS = ("adr", "adrs", "decisions", "decision-records")
+CLOCK_IN_NAME = r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?[-_](?!\d)"
+FRONT_MATTER = r"---\s*\n[\w-]+:(?!:).*\n(?:(?=[\w -]+:|[ \t#\n]|- ).*\n)*?---\s*$"  # else the dashes are only a rule
+DATE_LINE = r"(?im)^[-*_ ]*(?:date|created)[*_ ]*:.*"
+MEMORY_TYPES = {"feedback": "skill"}  # Claude Code's types of memory; the others are facts
+MEMORY_KEYS = ("name", "description", "type", "metadata", "modified", "originsessionid", "node_type")
+
+
+def record_moment(instant: int) -> dict[str, str]:
+    day, clock = local_time(instant)
+    return {"date": day, "time": clock}
+
+
+def last_saved(path: str) -> dict[str, str]:
+    """A record's date and time for a file that states none. It is never in the future."""
+    return record_moment(min(os.stat(path).st_mtime_ns, time.time_ns()) // 1000)
+
+
+class FileDates:
+    """When the files of a folder last changed: by git, if it has them as they are, and else by the file."""
+
+    def __init__(self, top: str, names: list[str]) -> None:
+        self.top = top
+        self.wanted = names[0] if len(names) == 1 else "."
+        self.committed: dict[str, int] | None = None
+
+    def ask_git(self) -> dict[str, int]:
+        listing = ("--name-only", "--relative", "--no-renames", "-z", "--", ":(literal)" + self.wanted)
+        log = run_git(self.top, "log", "--no-show-signature", "--format=%x01%at", *listing, seconds=120)
+        committed: dict[str, int] = {}
+        for commit in log.split("\x01")[1:]:
+            seconds, *names = commit.split("\0")
+            for name in names:
+                committed.setdefault(name.removeprefix("\n"), int(seconds))
+        return without(committed, *run_git(self.top, "diff", "HEAD", *listing).split("\0"))
+
+    def moment(self, path: str) -> tuple[dict[str, str], str]:
+        """A record's date and time, and what they come from."""
+        if self.committed is None:
+            self.committed = self.ask_git()
+        if seconds := self.committed.get(os.path.relpath(path, self.top)):
+            return record_moment(min(seconds, int(time.time())) * SECOND), "git"
+        return last_saved(path), "the file's time"
+
+
+class Draft:
+    """The parts that make one section of a note. `day` is empty if the note does not say."""
+
+    def __init__(self, part: Part, day: str) -> None:
+        self.level = part.level
+        self.day = day
+        self.time = stated_time(part.heading)
+        self.title, self.aside = split_heading(part.heading)
+        self.body = part.text
+
+    def join(self, part: Part) -> None:
+        self.body = f"{self.body}\n\n{'#' * part.level} {part.heading}\n{part.text}".strip("\n")
+
+
+class Note:
+    """A file of notes. A title takes in the headings below it, unless they have dates or times of their own. Where
+    there is no date, each section is a fact."""
+
+    def __init__(self, path: str, name: str, content: str, today: str) -> None:
+        self.path = path
+        self.today = today
+        self.name = name if find_day(name) else "/".join(path.split("/")[-3:])  # a folder may hold part of the date
+        self.file_stem = os.path.basename(name).rpartition(".")[0]
+        has_matter = re.match(FRONT_MATTER, content.strip(), re.MULTILINE)
+        self.matter_lines, self.body = split_front_matter(content) if has_matter else ([], content.strip())
+        self.matter = parse_front_matter(content)[0] if has_matter else {}
+        self.parts = split_parts(self.body)
+
+    def other_keys(self, *used: str) -> list[str]:
+        """The lines of the front matter that no field of an entry takes."""
+        return [line.strip() for key, _, line in keyed_lines(self.matter_lines) if key not in used and line.strip()]
+
+    def is_decision(self) -> bool:
+        headings = {part.heading.lower().split(" ")[0] for part in self.parts}
+        in_folder = os.path.basename(os.path.dirname(self.path)).lower() in DECISION_FOLDERS
+        return (in_folder and self.file_stem[:1].isdecimal()) or {"status", "decision"} <= headings
+
+    def own_day(self) -> str:
+        """By its path, its front matter, or a line such as `Date: …` near its top."""
+        stated = [*pick(self.matter, "date", "created").values(), *re.findall(DATE_LINE, self.body[:600])[:1]]
+        day = next(filter(None, map(find_day, [os.path.basename(self.name), self.name, *stated])), "")
+        if not day and re.search(NUMERIC_DATE, self.file_stem):
+            raise Refusal("the date in its name can be read two ways. Write it as YYYY-MM-DD")
+        return day and parse_day(day, self.today)
+
+    def days(self) -> Iterator[str]:
+        """The day of each part. In a file that has its own, headings decide only if they open with several days."""
+        day = self.own_day()
+        stated = [stated_date(opening_stamp(part.heading) if day else part.heading, self.today) for part in self.parts]
+        headings_decide = not day or len(set(filter(None, stated))) > 1
+        for heading_day in stated:
+            if headings_decide and heading_day is not None:
+                day = heading_day
+            yield day
+
+    def drafts(self) -> list[Draft]:
+        drafts: list[Draft] = []
+        is_decision = self.is_decision()
+        for part, day in zip(self.parts, self.days()):
+            last = drafts[-1] if drafts else None
+            is_stamped = stated_time(part.heading) or stated_date(part.heading, self.today) is not None
+            is_below = last and last.title and part.level > last.level and (day or last.level > 1) and not is_stamped
+            if last and (is_decision or is_below):
+                last.join(part)
+            else:
+                drafts.append(Draft(part, day))
+        return drafts
+
+    def give_title(self) -> None:
+        """From the front matter, if the text has none."""
+        title = self.matter.get("title", "")
+        first = self.parts[0] if self.parts else Part(0, "", "")
+        if first.level == 0:
+            self.parts[:1] = [Part(0, title, first.text)]
+        elif title and title != first.heading:
+            self.parts.insert(0, Part(0, title, ""))
+
+    def title_from_name(self) -> str:
+        words = one_line(re.sub(f"(?i){DATE}|^\\d+|[-_]", " ", self.file_stem))
+        return words if find_day(self.name) and any(map(str.isalpha, telling_words(words))) else ""
+
+    def sections(self) -> list[tuple[Draft, str, list[str]]]:
+        """Each entry's draft and text, and the words that go at its end: headings with no text of their own."""
+        self.give_title()
+        drafts = self.drafts()
+        if drafts[0].body and not drafts[0].level:
+            drafts[0].title = drafts[0].title or self.title_from_name()
+        sections = []
+        kept_as_days = {f"date: {draft.day}" for draft in drafts if draft.body}
+        keys = [line for line in self.other_keys("title", "tags") if line not in kept_as_days]
+        asides = list(keys)
+        for draft, following in zip(drafts, [*drafts[1:], drafts[-1]]):
+            asides.append(draft.aside)
+            if not draft.body and (not draft.title or following.level > draft.level):
+                asides.append(draft.title)
+                continue
+            for text in entry_texts(draft.title, draft.body):
+                sections.append((draft, text, asides))
+                asides = []
+        if sections:
+            sections[-1][2].extend(asides)
+        elif keys:
+            sections.append((drafts[0], "; ".join(filter(None, asides)), []))
+        return sections
+
+    def records(self, dates: FileDates) -> Iterator[Data]:
+        kind = "decision" if self.is_decision() else "note"
+        in_name = re.match(CLOCK_IN_NAME, self.file_stem) if kind == "note" else None
+        for draft, text, asides in self.sections():
+            clock = draft.time or (":".join(in_name.groups("00")) if in_name else "")
+            moment, dated_by = (non_empty(date=draft.day, time=clock), "") if draft.day else dates.moment(self.path)
+            yield {
+                "id": fingerprint(draft.day, kind, mask(text)),  # not of the asides, which move as a file grows
+                "type": "fact" if dated_by and kind == "note" else kind,
+                "text": with_asides(with_status(text) if kind == "decision" else text, asides),
+                "tags": matter_list(self.matter.get("tags", "")),
+                "data": non_empty(title=draft.title, file=checksum(self.path), dated_by=dated_by),
+                **moment,
+            }
+
+    def memory_record(self, dates: FileDates) -> Data:
+        """If it is one of Claude Code's memories, which have a name and a description."""
+        name = self.matter["name"]
+        text = f"{self.matter['description'].strip()}\n{self.body}".strip()
+        kind = self.matter.get("type", "").lower()
+        modified = row_instant(self.matter.get("modified"))
+        moment, dated_by = (record_moment(modified), "its `modified`") if modified else dates.moment(self.path)
+        return {
+            "id": fingerprint("memory", name, text),
+            "type": MEMORY_TYPES.get(kind, "fact"),
+            "text": with_asides(text, self.other_keys(*MEMORY_KEYS)),
+            "tags": split_list(kind),
+            "entities": [name],
+            "data": {"title": name, "file": checksum(self.path), "dated_by": dated_by},
+            **moment,
+        }
+
+
+def with_asides(text: str, asides: list[str]) -> str:
+    return f"{text}\n({'; '.join(filter(None, asides))})" if any(asides) else text
+
+
+def with_status(decision: str) -> str:
+    """A decision record that is not in force says so in its headline."""
+    status = re.search(r"(?i)\bstatus\W+(superseded|deprecated|rejected|proposed|draft)", decision)
+    return f"[{status[1].lower()}] {decision}" if status else decision
+
+
+def line_records(content: str, pattern: str, **labels: object) -> Iterator[Data]:
+    """A record for each line that opens with a date. Any other line continues the one before it."""
+    for piece in split_lines(content, re.compile(pattern).match):
+        if match := re.match(pattern, piece):
+            yield {"date": match[1], "text": piece[match.end() :].strip(), **labels}
+
+
+def read_source(path: str) -> str:
+    content = read_input(path, "it")
+    if "\0" in content:
+        raise Refusal("it is not UTF-8. Save it as UTF-8")
+    return content.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+
+
+def file_records(path: str, name: str, dates: FileDates, today: str) -> Iterable[Data]:
+    """The records of a text file: OptMem's log, varde-mem's spine, a memory of Claude Code's, or notes."""
+    if not os.path.isfile(path) or not path.lower().endswith(NOTE_ENDINGS):
+        raise Refusal("it is not a Markdown or text file")
+    if "/logseq/bak/" in path or "/logseq/version-files/" in path:
+        raise Refusal("it is one of Logseq's backups")
+    base = os.path.basename(name).lower()
+    content = read_source(path)
+    if base == "log.txt" and re.match(r"\s*#\d+ ", content):
+        return line_records(content, rf"#\d+ +({ISO_DAY})\S* ")
+    if base == "spine.md" and (days := re.search(r"(?ims)^## days\s*$(.*?)(?=^## |\Z)", content)):
+        return line_records(days[1], rf"(?:- )?({ISO_DAY}) *\| ", importance=4)
+    if base == "memory.md" and is_only_an_index(path, content):
+        raise Refusal("it is only an index of the other files")
+    note = Note(path, name, content, today)
+    is_memory = {"name", "description"} <= non_empty(**note.matter).keys() and not find_day(base)
+    return [note.memory_record(dates)] if is_memory else note.records(dates)
+
+
+def is_only_an_index(path: str, content: str) -> bool:
+    lines = [line for line in content.split("\n") if line.strip() and not line.startswith("#")]
+    links = [re.match(r"[-* ]*\[[^]]*]\(([^):]+\.md)\)", line) for line in lines]
+    return all(link and os.path.isfile(os.path.join(os.path.dirname(path), link[1])) for link in links)
+
+
+# ======================================================================================================================
+# Vem's folder: its tasks, decisions, changelog and state, as records
+# ======================================================================================================================
+
+
+def vem_moment(stamp: object) -> dict[str, str]:
+    day, clock = split_stamp(str(stamp))
+    return record_moment(instant_of(f"{day}T{clock}")) if clock else {"date": day}
+
+
+def vem_task_fields(item: Data, kind: str, keys: dict[str, str]) -> Data:
+    fields = without(non_empty(**item), *DERIVED_FIELDS)
+    if kind == "cycle":
+        return {name: value for name, value in fields.items() if name in CYCLE_FIELDS}
+    for name in fields.keys() & REFERENCE_FIELDS:
+        others = [keys.get(other, other) for other in as_list(fields[name])]
+        fields[name] = others if isinstance(fields[name], list) else others[0]
+    return fields
+
+
+def vem_task_records(item: Any, keys: dict[str, str]) -> Iterator[Data]:
+    """A task or cycle as it was made, the reasons given along the way, and how it now stands."""
+    label = item["id"]
+    key = keys[label]
+    kind, _, number = label.lower().partition("-")
+    fields = vem_task_fields(item, kind, keys)
+
+    def record(id: str, text: str, data: object, stamp: object) -> Data:
+        return {"id": id, "type": kind, "text": text, "data": data, **vem_moment(stamp)}
+
+    made = {"number": int(number), "set": pick(fields, "title", "name")}
+    yield record(key, f"Added {label}: {task_title(item)}", made, item["created_at"])
+    for action in as_list(item.get("actions")):
+        if action.get("reasoning"):
+            step = record(
+                fingerprint(key, to_json(action)), f"{label} {action['type']}", {"key": key}, action["created_at"]
+            )
+            yield {**step, **non_empty(reason=action["reasoning"], actor=action.get("actor"))}
+    usable = {name: value for name, value in fields.items() if has_kind(FIELDS_OF[kind].get(name, "text"), value)}
+    data = {"key": key, "set": usable}
+    text = describe_change(item, Entry(kind, "", {"data": data}))
+    yield record(fingerprint(key, to_json(fields)), text, data, item.get("updated_at") or item["created_at"])
+
+
+def vem_note_record(content: str, kind: str, keys: dict[str, str], saved: dict[str, str]) -> Data:
+    """A decision or changelog file, whose title often says nothing."""
+    header = dict(re.findall(r"(?m)^\*\*(Date|Related Tasks):\*\* *(.*)", content))
+    title = content.partition("\n")[0].lstrip("# ") if content.startswith("#") else ""
+    body = re.sub(r"(?m)\A#.*|^\*\*(?:Date|Related Tasks|Commit):\*\*.*", "", content).strip()
+    body = re.sub(r"^(?:\*\*Decision:\*\*|## Decision\b)\s*", "", body)
+    lines = [] if title.lower() in ("", "agent decision", "agent update") else [title]
+    lines.append(re.sub(r"\n{3,}", "\n\n", body))
+    lines += ["Commit:" + commit for commit in re.findall(r"(?m)^\*\*Commit:\*\*(.*)", content)]
+    text = "\n".join(lines)
+    links = ["references:" + keys[label] for label in split_list(header.get("Related Tasks", "")) if label in keys]
+    date = header.get("Date", "").strip()
+    moment = vem_moment(date) if date else saved
+    return {"id": fingerprint(kind, date, text), "type": kind, "text": text, "links": links, **moment}
+
+
+def vem_state_records(content: str, saved_day: str) -> Iterator[Data]:
+    """The first state has no date; each later one follows its own."""
+    first, *rest = map(str.strip, re.split(rf"(?m)^(?:---\s+)?\*\*Updated\W+({ISO_DAY})\*\*$", content))
+    days, texts = rest[::2], rest[1::2]
+    yield {"id": fingerprint("state", "", first), "type": "state", "text": first, "date": min([saved_day, *days])}
+    for day, text in zip(days, texts):
+        yield {"id": fingerprint("state", day, text), "type": "state", "text": text, "date": day}
+
+
+def vem_records(path: str, name: str, keys: dict[str, str]) -> Iterable[Data]:
+    content = read_source(path).strip()
+    saved = last_saved(path)
+    kind = {"decisions": "decision", "changelog": "note"}.get(name.partition("/")[0])
+    if name == "CONTEXT.md":
+        return [{"id": fingerprint("context", content), "type": "context", "text": content, **saved}]
+    if name == "CURRENT_STATE.md":
+        return vem_state_records(content, saved["date"])
+    if kind and name.endswith(".md"):
+        return [vem_note_record(content, kind, keys, saved)]
+    if re.fullmatch(r"(tasks|cycles)/.*[A-Z]-\d+\.json", name):
+        return vem_task_records(json.loads(content), keys)
+    raise Refusal("it is vem's own bookkeeping")
+
+
+def vem_keys(top: str, names: list[str]) -> dict[str, str]:
+    """The key that each task and cycle gets, by its label."""
+    keys = {}
+    for name in names:
+        if re.search(r"[A-Z]-\d+\.json$", name):
+            created = re.search(r'"created_at": *"([^"]*)', read_text(os.path.join(top, name)))
+            label = os.path.basename(name).removesuffix(".json")
+            keys[label] = fingerprint("vem", label, created[1] if created else "")
+    return keys
+
+
+# ======================================================================================================================
+# Git history: commits, as entries
+# ======================================================================================================================
+
+
+USUAL_COMMITS = 5000
+BOT = r"(?i)\[bot]|[-_.]bot\b|<bot@|dependabot|renovate|github[- ]actions|\b(?:build|ci|deploy|release) bot\b"
+TRAILER = (  # for tools, or for credit
+    r"(?i)(?:\w+(?:-\w+)+: (?:\S+|.*>)|[\w-]+-by: .*|(?:cc|fixes|closes|resolves|refs?|link|bug|issue): .*"
+    r"|\(cherry picked from .*|\W*generated with .*|)"
+)
+
+
+def without_trailers(message: str) -> str:
+    lines = message.strip().replace("\r\n", "\n").split("\n")
+    while len(lines) > 1 and re.fullmatch(TRAILER, lines[-1].strip()):
+        lines.pop()
+    return "\n".join(lines)
+
+
+def commit_entry(commit: str, now: int, found: list[str]) -> Entry | None:
+    """Its id comes from what a rebase leaves as it was. A bot's commit gives none."""
+    hash, seconds, author, address, rest = commit.split("\n", 4)
+    message, *names = rest.split("\0")
+    message = mask(without_trailers(message), found)
+    if not message or re.search(BOT, f"{author} <{address}>"):
+        return None
+    files = list(filter(None, (name.strip("\n") for name in names)))
+    label = f"git {hash[:10]}, {len(files):,} files" if len(files) > MOST_FILES else f"git {hash[:10]}"
+    text = f"{excerpt(message, 20_000, 'git show ' + hash[:10])}\n({label})"
+    fields = non_empty(actor=mask(author), data={"commit": hash, "file": "git"})
+    moment = local_time(min(int(seconds or 0) * SECOND, now))
+    entry = Entry("note", text, fields, *moment, id=fingerprint("commit", seconds, message))
+    entry.add_files(map(mask, files[:MOST_FILES]))
+    return entry
+
+
+def commit_entries(call: Call, since: str, found: list[str]) -> list[Entry]:
+    """The project's commits, oldest first: the newest few thousand, or all since a day."""
+    project = call.project
+    if not project or not project.git:
+        raise Refusal(f"{call.folder} is not in a git repository. Run this in the project.")
+    mark = new_id()
+    wanted = f"--since={since}T00:00:00" if since else f"--max-count={USUAL_COMMITS}"
+    form = (f"--format={mark}%H%n%at%n%aN%n%aE%n%B", "--encoding=UTF-8", "--no-show-signature", "-z")
+    log = run_git(project.top, "log", "--no-merges", wanted, *form, "--name-only", "--no-renames", seconds=600)
+    if not log and not run_git(project.top, "rev-parse", "HEAD"):
+        raise Refusal(f"Git gives no commits for {project.top}. Run `git log` there to see why.")
+    commits = log.split(mark)[:0:-1]
+    if len(commits) == USUAL_COMMITS and not since:
+        call.notify(f"These are the newest {USUAL_COMMITS:,} commits. For older ones, add --since YYYY-MM-DD.")
+    now = call.clock()
+    entries = (commit_entry(commit, now, found) for commit in commits)
+    return numbered([entry for entry in entries if entry and entry.day >= since])
+
+
+def numbered(entries: list[Entry]) -> list[Entry]:
+    """Entries that say the same have the same id so far. The later ones get their own."""
+    counts: dict[str, int] = {}
+    for entry in entries:
+        count = counts[entry.id] = counts.get(entry.id, 0) + 1
+        if count > 1:
+            entry.id = fingerprint(entry.id, str(count))
+    return entries
+
+
+# ======================================================================================================================
+# Past sessions: finding the hosts' transcripts, and an entry for each day's work
+# ======================================================================================================================
+
+
+FIRST_ROWS = 50
+
+
+class Transcript(Record):
+    path: str
+    host: str
+    session: str
+    folder: str  # in which the session ran
+
+
+def session_state_name(id: str) -> str:
+    """The file that the hooks keep while they follow a session."""
+    return f"sessions/{checksum(id)}.json"
+
+
+def first_text(rows: list[Data], key: str) -> str:
+    values = (value_at(row, key.split(".")) for row in rows)
+    return well_formed(next((value for value in values if value and isinstance(value, str)), ""))
+
+
+def identify(path: str) -> Transcript | None:
+    """Whose transcript a file is, if it is one."""
+    from itertools import islice
+
+    rows: list[Data] = []
+    for step, _, _ in islice(read_steps(path, lambda row: Step(heard=row), 0), FIRST_ROWS):
+        row = as_object(step.heard)
+        if "text" in row:  # a record for `import`
+            return None
+        rows.append(row)
+        for name, host in HOSTS.items():
+            if host.sign in (*row, row.get("type")) and (session := first_text(rows, host.id_key)):
+                beside = os.path.dirname(os.path.dirname(path)) + "/.project_root"
+                return Transcript(path, name, session, first_text(rows, host.folder_key) or read_optional(beside))
+    return None
+
+
+def claude_slug(folder: str) -> str:
+    """The name under which Claude Code keeps a project's files, or the start of it."""
+    return re.sub("[^A-Za-z0-9]", lambda match: "--" if match[0] > "\uffff" else "-", folder)[:200]
+
+
+def transcript_paths(call: Call, trees: list[str]) -> Iterator[str]:
+    """All that may be of a project with these work trees."""
+    import glob
+
+    for name, host in HOSTS.items():
+        for pattern in unique(host.transcripts.format(slug=claude_slug(top)) for top in trees):
+            yield from glob.iglob(f"{glob.escape(host_folder(call, name))}/{pattern}", recursive=True)
+
+
+def tree_of(call: Call, project: Project, folder: str) -> str:
+    """The project's work tree that holds a folder, which may be gone by now. Another repository in it has none."""
+    if not os.path.isabs(folder) or "\0" in folder:
+        return ""
+    folder = os.path.realpath(folder)
+    owner = find_project(folder, call.data_home)
+    if not owner or owner.home != project.home:
+        return ""
+    removed_tree = re.match(re.escape(owner.top) + r"/\.claude/worktrees/[^/]+", folder)
+    return removed_tree[0] if removed_tree else owner.top
+
+
+def is_of(call: Call, project: Project | None, transcript: Transcript) -> bool:
+    return not project or bool(tree_of(call, project, transcript.folder))
+
+
+class PastSession:
+    """The work of one transcript, by day."""
+
+    def __init__(self, call: Call, transcript: Transcript) -> None:
+        self.call = call
+        self.transcript = transcript
+        project = call.project
+        self.top = (project and tree_of(call, project, transcript.folder)) or transcript.folder.replace("\0", "")
+        self.readers: dict[str, WorkReader] = {}
+        self.ends: dict[str, int] = {}
+        self.recorded: set[str] = set()  # the days on which it called `add` or `finalize`
+        self.title = ""
+        self.damaged = 0  # rows
+        subagents = transcript.path.removesuffix(".jsonl") + "/subagents"
+        self.read(transcript.path)
+        for name in list_folder(subagents):
+            if name.endswith(".jsonl"):
+                self.read(os.path.join(subagents, name))
+
+    def own_steps(self, path: str) -> Iterator[TimedStep]:
+        """A fork repeats the rows of the session that it came from, with their earlier times."""
+        started = 0
+        for timed in read_steps(path, HOSTS[self.transcript.host].read_step, 0):
+            self.damaged += timed.step.is_damaged
+            self.title = timed.step.title or self.title
+            if not started and as_object(timed.step.heard).get("type") != "call-started":  # which may be written first
+                started = timed.instant
+            if not 0 < timed.instant < started:
+                yield timed
+
+    def read(self, path: str) -> None:
+        day = ""
+        for step, instant, _ in self.own_steps(path):
+            if step.calls or step.is_agents:
+                instant = min(instant or self.ends.get(day) or os.stat(path).st_mtime_ns // 1000, self.call.clock())
+                day = local_time(instant)[0]
+                self.ends[day] = max(instant, self.ends.get(day, 0))
+                if day not in self.readers:
+                    self.readers[day] = WorkReader(self.call, no_work(), self.top)
+            if day:
+                self.readers[day].take(step, step.calls)
+            if any(call.own_command in ("add", "finalize") for call in step.calls):
+                self.recorded.add(day)
+
+    def has_entry(self, day: str) -> bool:
+        """Some shells and tool servers are not told the session's id, so its entry may lack that."""
+        index = self.call.memory.index
+        if index.find(*DIARY_TYPES, days=(day, day), mark=("session", self.transcript.session), limit=1):
+            return True
+        return day in self.recorded and any(not one.is_imported for one in index.find(*DIARY_TYPES, days=(day, day)))
+
+    def entries(self) -> Iterator[Entry]:
+        _, host, session, _ = self.transcript
+        for day, reader in self.readers.items():
+            reader.finish()
+            reader.work["title"] = mask(self.title)
+            if (done := describe_work(reader.work, False)) and not self.has_entry(day):
+                id = fingerprint("session", session, day)
+                entry = automatic_entry(reader.work, done, False, id, self.ends[day], session=session, actor=host)
+                entry.fields["data"] = {**entry.data, "file": "sessions"}
+                yield entry
+
+
+# ======================================================================================================================
+# Versions of a note: what is new in a file that was imported before
+# ======================================================================================================================
+
+
+def lines_of(entry: Entry) -> set[str]:
+    return set(filter(str.strip, entry.text.split("\n")))
+
+
+def section_id(entry: Entry) -> str:
+    """The id that its words give it. A wording that comes back after an edit needs another as an entry."""
+    return str(entry.data.get("section", entry.id))
+
+
+def is_version_of(old: Entry, entry: Entry) -> bool:
+    """Whether they have the same title, or the new one has half of the old one's words."""
+    words = key_words(old.text)
+    has_title = "title" in old.data and old.data["title"] == entry.data.get("title")
+    return has_title or len(words & key_words(entry.text)) >= max(len(words) / 2, 1)
+
+
+class Versions:
+    """The entries that came from one file before, and those that it gives now."""
+
+    def __init__(self, earlier: list[Entry], incoming: list[Entry]) -> None:
+        replaced = {id for old in earlier for id in old.targets("supersedes")}
+        self.incoming = incoming
+        self.used_ids = {old.id for old in earlier}
+        self.current = {section_id(old): old for old in earlier if old.id not in replaced}
+        self.unmatched = list(without(self.current, *(entry.id for entry in incoming)).values())
+        self.lines = {line for entry in incoming for line in lines_of(entry)}
+
+    def entries(self) -> Iterator[Entry]:
+        for entry in self.incoming:
+            if same := self.current.get(entry.id):
+                yield same
+            else:
+                yield self.as_change(entry)
+
+    def as_change(self, entry: Entry) -> Entry:
+        """An edited section supersedes its earlier self. Of a dated one that has only grown, the new lines are kept."""
+        is_undated = "dated_by" in entry.data
+        rivals = [old for old in self.unmatched if is_undated or old.day == entry.day]
+        parts = [old for old in rivals if lines_of(old) < lines_of(entry)]
+        edited = [old for old in rivals if not lines_of(old) <= self.lines and is_version_of(old, entry)]
+        if edited or (parts and is_undated):
+            entry.fields["links"] = ["supersedes:" + old.id for old in edited + parts]
+        elif parts:
+            known = {line for old in parts for line in lines_of(old)}
+            entry.text = "\n".join(line for line in entry.text.split("\n") if line not in known).strip() or entry.text
+        if entry.id in self.used_ids:
+            entry.data["section"] = entry.id
+            entry.id = fingerprint(entry.id, *sorted(self.used_ids))
+        return entry
+
+
+def earlier_versions(index: Index, entry: Entry) -> list[Entry]:
+    """What came from the same file. Version 0.1.0 knew one of Claude Code's memories by its name alone."""
+    earlier = index.find(mark=("source", entry.data["file"]))
+    if "entities" in entry.fields:
+        named = index.find(*STATED_TYPES, mark=("title", name_key(entry.data["title"])))
+        earlier += [old for old in named if "file" not in old.data]
+    return earlier
+
+
+# ======================================================================================================================
+# Checking records: from files to entries that are fit to store
+# ======================================================================================================================
+
+
+RECORD_KEYS = ("id", "date", "time", "type", "text", "files", "linked_from", "written_by", *ENTRY_FIELDS)
+RECORD_TYPES = (*ENTRY_TYPES, *RULE_TYPES, "rule", "summary")
+KNOWN_LINKS = (*RELATIONS, "supersedes", "replies_to", "reviews", "redacts", "forgets")
+NO_ID = "-"  # of a record that brings none
+OTHER_TOOLS = {"issue_type": "beads", "entityType": "the MCP memory server", "relationType": "the MCP memory server"}
+
+if TYPE_CHECKING:
+    SpoolRow = tuple[str, str, str, str, str, str]  # day, id, time, type, fields and text
+
+
+def walk_files(top: str) -> list[str]:
+    """The files under a folder, and the folders that cannot be entered. Hidden ones belong to git or an editor."""
+    paths: list[str] = []
+    errors: list[OSError] = []
+    for folder, subfolders, files in os.walk(top, onerror=errors.append):
+        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        subfolders[:] = [name for name in subfolders if name[0] != "." and name != "node_modules"]
+        paths += [os.path.join(folder, name) for name in files + links if name[0] != "."]
+    return sorted(os.path.relpath(path, top) for path in paths + [error.filename for error in errors])
+
+
+def choose_importer(path: str, today: str) -> tuple[str, list[str], Callable[[str, str], Iterable[Data]]]:
+    """The folder to read, its files, and what makes records of one."""
+    if '"format"' in read_optional(path + "/config.json") and os.path.isdir(path + "/journal"):
+        raise Refusal(f"{path} is a vardemem store. Run: vardemem export --dir {shell_word(path)} | vardemem import -")
+    top = path + "/.vem" if os.path.isdir(path + "/.vem") else path
+    top, names = (top, walk_files(top)) if os.path.isdir(top) else (os.path.dirname(path), [os.path.basename(path)])
+    if top.endswith("/.vem") or {"CONTEXT.md", "CURRENT_STATE.md"} <= set(names):
+        keys = vem_keys(top, names)
+        return top, names, lambda file, name: vem_records(file, name, keys)
+    dates = FileDates(top, names)
+    return top, names, lambda file, name: file_records(file, name, dates, today)
+
+
+def converter_advice(line: str) -> str:
+    """If a line of JSON is another tool's, how to import its file."""
+    tools = [tool for key, tool in OTHER_TOOLS.items() if f'"{key}"' in line]
+    command = "`python3 examples/convert.py FILE | vardemem import -`"
+    return f"it is a file of {tools[0]}. From vardemem's repository, run: {command}" if tools else ""
+
+
+def first_line(path: str) -> str:
+    return next((line.decode("utf-8-sig", "replace").strip() for line, _ in read_lines(path, 0)), "")
+
+
+def record_fields(record: Data) -> Data:
+    """A record's optional fields. A key that vardemem does not know is kept in `data`."""
+    fields = {}
+    for name, value in record.items():
+        kind = ENTRY_FIELDS.get(name)
+        if kind and not is_blank(value) and value != []:
+            fields[name] = value if has_kind(kind, value) else Param(name, "", kind).convert(value)
+    extra = without(record, *RECORD_KEYS)
+    if record.get("id") and not is_id(record["id"]):
+        extra["source_id"] = record["id"]
+    if extra:
+        fields["data"] = {**extra, **fields.get("data", {})}
+    return fields
+
+
+def check_foreign(entry: Entry, today: str) -> None:
+    """What is asked of a record that `export` did not write. Whatever is in one store may go into another."""
+    if entry.day > today:
+        parse_day(entry.day, today)
+    check_entry(entry)
+    for link in entry.links:
+        choose(link.partition(":")[0], KNOWN_LINKS, "relation")
+
+
+class Spool:
+    """Records that have been checked, in a temporary database, so that a bad one stops all before any is written."""
+
+    def __init__(self, call: Call) -> None:
+        import sqlite3
+
+        self.call = call
+        self.today = call.today
+        self.db = sqlite3.connect("")
+        self.db.execute("CREATE TABLE spool (day, id, time, type, fields, text)")
+        self.masked: list[str] = []
+        self.rules: list[RuleText] = []
+        self.summaries: list[Summary] = []
+        self.skipped: list[dict[str, str]] = []
+        self.dated_by: list[str] = []  # for each file that has an entry with no date, what gave it one
+        self.dates: dict[str, str] = {}  # the day of each spelling so far, which saves a fifth of a large import
+
+    def moment(self, record: Data) -> tuple[str, str]:
+        date = record["date"]
+        day, clock = (self.dates[date], "") if date in self.dates else split_stamp(date.strip())
+        if not clock:
+            self.dates[date] = day
+        return day, parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
+
+    def project_path(self, path: str) -> str:
+        return self.call.project_paths([path])[0] if os.path.isabs(path) else os.path.normpath(path)
+
+    def parse(self, record: Data) -> Entry:
+        if not (isinstance(record.get("date"), str) and isinstance(record.get("text"), str)):
+            raise Refusal('It needs a "date" and a "text", both strings.')
+        kind = choose(str(record.get("type") or "note"), RECORD_TYPES, "type")
+        fields = record_fields(record) if len(record) > 2 else {}
+        entry = Entry(kind, record["text"], fields, *self.moment(record), id=NO_ID)
+        if record.get("files"):
+            entry.add_files(map(self.project_path, parse_field("list", record["files"])))
+        if is_id(record.get("id")):
+            entry.id = record["id"]
+        is_exported = entry.id != NO_ID and "type" in record and ("time" in record or kind not in ENTRY_TYPES)
+        if not is_exported:
+            check_foreign(entry, self.today)
+        return entry
+
+    def check(self, record: object) -> Entry | None:
+        """A record as an entry. Summaries and rules are set aside."""
+        if not isinstance(record, dict):
+            raise Refusal(
+                'It is not a JSON object. Each line must be one, such as {"date": "2026-03-04", "text": "…"}.'
+            )
+        if "text" not in record or "date" not in record:
+            if advice := converter_advice(to_json(list(record))):
+                raise Refusal(f"I{advice[1:]}.")
+            record = {key.strip().lower(): value for key, value in record.items()}
+        entry = self.parse(record)
+        if entry.fields and nesting(entry.fields) > 2 * NESTING_LIMIT:
+            raise Refusal(f"It is nested more than {2 * NESTING_LIMIT} deep.")
+        mask_entry(entry, self.masked)
+        if entry.type not in ENTRY_TYPES:
+            self.set_aside(entry)
+            return None
+        return entry
+
+    def set_aside(self, entry: Entry) -> None:
+        if entry.type == "summary":
+            span = range_name(*parse_range(str(entry.data.get("range", entry.day))))
+            version = str(entry.data.get("version"))
+            if not is_version(version):
+                raise Refusal("A summary needs the version that export gave it. Write new summaries with roll.")
+            text = clip(mask(entry.text), LINE_LIMIT) if entry.actor else entry.text  # masking may have lengthened it
+            self.summaries.append(Summary(version, span, check_summary(text, span, self.masked), entry.actor))
+        else:
+            scope = "user" if entry.type == "preference" else "workspace"
+            settings = non_empty(kind=RULE_TYPES.get(entry.type), tags=entry.fields.get("tags"), scope=scope)
+            candidate = candidate_of(Entry("proposal", entry.text, {"data": {**settings, **entry.data}}))
+            self.rules.append(make_rule(self.call, candidate, {}))
+
+    def keep(self, entries: Iterable[Entry | None]) -> None:
+        rows = (
+            (entry.day, entry.id, entry.time, entry.type, json.dumps(entry.fields) if entry.fields else "", entry.text)
+            for entry in filter(None, entries)
+        )
+        self.db.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped.append({"file": well_formed(name), "reason": reason.rstrip(".")})
+
+    def check_line(self, line: bytes) -> Entry | None:
+        text = decode_input(line, "It")
+        if "\0" in text:
+            raise Refusal("It is not UTF-8. Save the file as UTF-8.")
+        try:
+            return self.check(json.loads(text, parse_constant=str)) if text.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise Refusal(
+                f"It is not JSON ({error}). Put one whole object on each line, with no list around them."
+            ) from None
+
+    def check_lines(self, path: str) -> Iterator[Entry | None]:
+        with open(path, "rb") as file:
+            length = os.fstat(file.fileno()).st_size
+            for number, line in enumerate(iter(lambda: file.readline(INPUT_LIMIT + 1), b""), 1):
+                try:
+                    yield self.check_line(line)
+                except Refusal as error:
+                    raise Refusal(f"{path}, line {number}: {error} Nothing was imported.") from None
+                if length and not number % 5000:
+                    self.call.memory.progress("Checking bytes", file.tell(), length)
+
+    def check_files(self, path: str) -> None:
+        top, names, records_of = choose_importer(path, self.today)
+        for done, name in enumerate(names, 1):
+            file = os.path.join(top, name)
+            try:
+                if name.lower().endswith(".jsonl"):
+                    raise Refusal(converter_advice(first_line(file)) or "it is JSON Lines. Import it by its own path")
+                entries = self.check_file(records_of(file, name))
+            except (Refusal, OSError) as error:
+                self.skip(name, explain(error))
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                self.skip(name, f"it is not in the form that its tool writes ({clip(mask(repr(error)), 200)})")
+            else:
+                self.keep_file(entries)
+            self.call.memory.progress("Checking files", done, len(names))
+
+    def check_file(self, records: Iterable[Data]) -> list[Entry]:
+        entries = list(filter(None, (self.check(record) for record in records if record["text"].strip())))
+        if not entries:
+            raise Refusal("it has no entries")
+        for entry in entries:
+            check_foreign(entry, self.today)
+        return entries
+
+    def keep_file(self, entries: list[Entry]) -> None:
+        self.dated_by += unique(entry.data["dated_by"] for entry in entries if "dated_by" in entry.data)
+        if "file" not in entries[0].data:
+            return self.keep(entries)
+        memory = self.call.memory
+        self.keep(Versions(earlier_versions(memory.index, entries[0]), numbered(entries)).entries())
+
+    def check_sessions(self, paths: list[str], project: Project | None) -> None:
+        """The transcripts of one project, or of any. A session that the hooks follow is left to them."""
+        followed = self.call.store.hook_state.names("sessions")
+        seen: set[str] = set()
+        for done, path in enumerate(paths, 1):
+            self.call.memory.progress("Reading sessions", done, len(paths))
+            try:
+                transcript = identify(path)
+                if not transcript:
+                    self.skip_unknown(path)
+                elif session_state_name(transcript.session) not in followed and is_of(self.call, project, transcript):
+                    entries = {entry.id: entry for entry in self.check_session(transcript) if entry.id not in seen}
+                    seen.update(entries)
+                    self.keep(entries.values())
+            except OSError as error:
+                self.skip(path, explain(error))
+
+    def skip_unknown(self, path: str) -> None:
+        """A session that ended before its first prompt leaves a few rows, and is no loss."""
+        if path.endswith(".zst"):
+            self.skip(path, "it is compressed. Unpack it with `zstd -d`, and import again")
+        elif any(step.is_damaged for step, _, _ in read_steps(path, lambda row: Step(), 0)):
+            self.skip(path, "it is damaged, and not one of a host's transcripts as it stands")
+
+    def check_session(self, transcript: Transcript) -> Iterator[Entry]:
+        session = PastSession(self.call, transcript)
+        if session.damaged:
+            self.skip(transcript.path, "some of its lines are damaged. The others were read")
+        for entry in session.entries():
+            mask_entry(entry, self.masked)
+            yield entry
+
+    def count(self) -> int:
+        return int(self.db.execute("SELECT count(*) FROM spool").fetchone()[0])
+
+    def by_day(self) -> Iterator[tuple[str, list[SpoolRow]]]:
+        from itertools import groupby
+
+        for day, rows in groupby(self.db.execute("SELECT * FROM spool ORDER BY day, rowid"), lambda row: row[0]):
+            yield day, list(rows)
+
+
+# ======================================================================================================================
+# Import: adding what the store lacks
+# ======================================================================================================================
+
+
+if TYPE_CHECKING:
+
+    class Imported(TypedDict, total=False):
+        id: str  # of the whole write
+        added: int
+        known: int
+        summaries: int
+        candidates: int
+        skipped: list[dict[str, str]]
+        dry_run: bool
+        ok: bool
+
+
+def rule_identity(rule: RuleText) -> str:
+    return fingerprint("rule", rule["scope"], text_key(rule["body"]), *sorted(rule["tags"]), *sorted(rule["paths"]))
+
+
+class Import:
+    """What of a spool the store lacks. Each new entry is marked with the import's id."""
+
+    def __init__(self, call: Call, spool: Spool) -> None:
+        self.id = new_id()
+        self.call = call
+        self.spool = spool
+        self.added = self.known = 0
+        index = call.memory.index
+        self.day_files = index.day_files()
+        self.forgotten = index.forgotten()
+        self.last_task = last_number(index, "task")
+        self.redacted = {str(line) for entry in index.find("redaction") for line in as_list(entry.data.get("lines"))}
+        known_summaries = index.summaries([summary.version for summary in spool.summaries])
+        self.summaries = [summary for summary in spool.summaries if summary.version not in known_summaries]
+        self.candidates = self.new_candidates() if spool.rules else []
+
+    def is_there(self, old: Entry | None, entry: Entry) -> bool:
+        """Not if it came with a write that was taken back, unless it would come back crossed out."""
+        return old is not None and (self.forgotten.isdisjoint(old.writes) or entry.is_among(self.forgotten))
+
+    def marked(self, entry: Entry) -> Entry:
+        """A new task with no number gets the next, so that it takes no other's."""
+        data = entry.fields["data"] = {**entry.data, "import_ids": [*as_list(entry.data.get("import_ids")), self.id]}
+        if entry.type == "task" and data.keys().isdisjoint(("key", "number")):
+            self.last_task = data["number"] = self.last_task + 1
+        return entry
+
+    def new_candidates(self) -> list[Entry]:
+        memory = self.call.memory
+        taken = {*map(rule_identity, memory.index.rules()), *map(rule_identity, load_candidates(memory))}
+        entries = []
+        for id, rule in {rule_identity(rule): rule for rule in self.spool.rules}.items():
+            entry = proposal_entry(rule)
+            entry.id = id
+            if id not in taken and not self.is_there(memory.index.get(id), entry):
+                entries.append(self.marked(entry))
+        return entries
+
+    def identified(self, day: str, rows: list[SpoolRow], start: int) -> list[Entry]:
+        """A day's rows as entries, but for those whose id is in the store. One without is known by what it says."""
+        offset = parse_time(day, "0:00")[-6:]
+        entries = []
+        for position, (_, id, clock, kind, fields, text) in enumerate(rows, start):
+            clock = clock or f"00:00:{position / SECOND:09.6f}{offset}"
+            entry = Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id)
+            if id == NO_ID:
+                entry.id = fingerprint(day, kind, text)
+            entries.append(entry)
+        index = self.call.memory.index
+        pairs = zip(numbered(entries), rows)
+        return [entry for entry, row in pairs if row[1] == NO_ID or not self.is_there(index.get(entry.id), entry)]
+
+    def survives_redaction(self, entry: Entry) -> bool:
+        """Take out the lines that were redacted on its day. Returns whether any other is left."""
+        if not self.redacted or entry.redacted:
+            return True
+        lines = entry.text.split("\n")
+        entry.text = "\n".join(REDACTED if line_digest(entry.day, line) in self.redacted else line for line in lines)
+        return entry.text != REDACTED
+
+    def new_entries(self, day: str, rows: list[SpoolRow]) -> list[Entry]:
+        old = {entry.id: entry for entry in read_day(day, self.day_files.get(day, ()), (), self.forgotten)[0]}
+        new = (entry for entry in self.identified(day, rows, len(old)) if not self.is_there(old.get(entry.id), entry))
+        return [self.marked(entry) for entry in new if self.survives_redaction(entry)]
+
+    def new_days(self) -> Iterator[tuple[str, str]]:
+        """The (file, content) to append for each day that has anything new."""
+        total = self.spool.count()
+        for day, rows in self.spool.by_day():
+            entries = self.new_entries(day, rows)
+            self.added += len(entries)
+            self.known += len(rows) - len(entries)
+            self.call.memory.progress("Importing entries", self.added + self.known, total)
+            if entries:
+                yield day_file(day), "".join(map(format_entry, entries))
+
+
+def import_spool(call: Call, spool: Spool, dry_run: bool) -> Imported:
+    if dry_run or not (spool.rules or spool.summaries or spool.count()):
+        job = Import(call, spool)
+        for _ in job.new_days():  # which counts them
+            pass
+    else:
+        with call.memory.locked():
+            job = Import(call, spool)
+            call.memory.append(job.new_days())
+            if job.summaries:
+                write_summaries(call, job.summaries)
+            if job.candidates:
+                write(call, job.candidates)
+    found_any = any((job.added, job.known, job.summaries, job.candidates))
+    result: Imported = {
+        "added": job.added,
+        "known": job.known,
+        "summaries": len(job.summaries),
+        "candidates": len(job.candidates),
+        "skipped": spool.skipped,
+        "dry_run": dry_run,
+        "ok": found_any or not spool.skipped,
+    }
+    return {"id": job.id, **result} if (job.added or job.candidates) and not dry_run else result
+
+
+def skipped_lines(call: Call, skipped: list[dict[str, str]]) -> list[str]:
+    """A line for each of the commonest reasons, with a few names."""
+    lines = []
+    shown = 0
+    for reason, count in list(tally(row["reason"] for row in skipped).items())[:10]:
+        names = [clip(row["file"], 300) for row in skipped if row["reason"] == reason][:3]
+        rest = f" and {count - len(names):,} more" if count > len(names) else ""
+        lines.append(one_line(f"Skipped {', '.join(names)}{rest}: {reason}."))
+        shown += len(names)
+    if shown < len(skipped):
+        lines.append(f"To list all {len(skipped):,} skipped files, run it again with --dry-run --json.")
+    return lines
+
+
+def show_import(call: Call, result: Imported) -> str:
+    counts = [plural(result["added"], "entry", "entries")]
+    if result["summaries"]:
+        counts.append(plural(result["summaries"], "summary", "summaries"))
+    if result["candidates"]:
+        counts.append(plural(result["candidates"], "rule candidate"))
+    known = f"; {result['known']:,} were there already" if result["known"] else ""
+    total = f"{'Would import' if result['dry_run'] else 'Imported'} {', '.join(counts)}{known}."
+    if "id" in result:
+        total += f" To take it all back: {call.command} forget {result['id']}"
+    return "\n".join([*skipped_lines(call, result["skipped"]), total])
+
+
+def spool_sessions(call: Call, spool: Spool, path: str) -> None:
+    """This project's transcripts, or those at a path."""
+    if call.store.shared:
+        raise Refusal("Past sessions hold private words, so they are not imported into a shared store.")
+    if os.path.isdir(path):
+        names = [name for name in walk_files(path) if name.endswith(".jsonl") and "subagents/" not in name]
+        spool.check_sessions([os.path.join(path, name) for name in names], None)
+    elif path:
+        if not identify(path):
+            raise Refusal(f"{path} is not a transcript of Claude Code, Codex, Gemini or Copilot. Check the path.")
+        spool.check_sessions([path], None)
+    elif project := call.project:
+        spool.check_sessions(sorted(set(transcript_paths(call, work_trees(project)))), project)
+    else:
+        raise Refusal(f"{call.folder} is in no project. Run this in one, or give the path of a transcript.")
+
+
+def spool_path(call: Call, spool: Spool, path: str) -> None:
+    is_text = path.lower().endswith(NOTE_ENDINGS)
+    if os.path.isdir(path) or (is_text and not (path.lower().endswith(".txt") and first_line(path).startswith('{"'))):
+        spool.check_files(path)
+    elif identify(path):
+        spool_sessions(call, spool, path)
+    else:
+        spool.keep(spool.check_lines(path))
+
+
+def import_source(call: Call, fill: Callable[[Spool], None], dry_run: bool) -> Imported:
+    import sqlite3
+
+    spool = Spool(call)
+    try:
+        fill(spool)
+        result = call.memory.run(lambda: import_spool(call, spool, dry_run))  # a pipe cannot be read again
+    except sqlite3.OperationalError as error:
+        remedy = "Free some space there, or set TMPDIR to a folder that has it, then import again"
+        raise Refusal(f"The import could not use the temporary folder ({error}). {remedy}.") from None
+    finally:
+        spool.db.close()
+    report_masked(call, spool.masked)
+    for means, count in tally(spool.dated_by).items():
+        call.notify(f"Text with no date, in {plural(count, 'file')}, was dated by {means}.")
+    return result
+
+
+@operation(
+    "import",
+    LOCAL,
+    show_import,
+    Param("path?", "a file or folder, or - for JSON Lines on standard input", "path"),
+    Param("--git", f"the project's newest {USUAL_COMMITS:,} commits", "flag"),
+    Param("--since", "with --git: all commits from this day on"),
+    Param("--sessions", "this project's past sessions of Claude Code, Codex, Gemini and Copilot", "flag"),
+    DRY_RUN,
+)
+def import_all(
+    call: Call, path: str = "", git: bool = False, since: str = "", sessions: bool = False, dry_run: bool = False
+) -> Imported:
+    """Add what is new in git history, past sessions, notes, auto memory, JSON Lines or another tool's store."""
+    if not (path or git or sessions):
+        raise Misuse("Nothing to import. Give a path, --git or --sessions.")
+    if since and not git:
+        raise Misuse("--since goes with --git. Leave it out.")
+    if path:
+        path = "/dev/stdin" if path == "-" else call.path(path)
+        os.stat(path)  # so that a mistyped path is an error, and not a skipped file
+    if git and path:
+        raise Misuse("--git imports the project that you are in, so it takes no path. Run it there.")
+
+    def fill(spool: Spool) -> None:
+        if sessions:
+            spool_sessions(call, spool, path)
+        elif path:
+            spool_path(call, spool, path)
+        if git:
+            spool.keep(commit_entries(call, since and call.day(since), spool.masked))
+
+    return import_source(call, fill, dry_run)
+
+
+# ======================================================================================================================
+# Sources: what a project has that could be imported
+# ======================================================================================================================
+
+
+NOTE_NAMES = ("changelog.md", "progress.txt", "progress.md", "memory.md", "memory-bank", ".vem")
+OTHERS_FOLDERS = ("node_modules", "vendor", "third_party", "venv", "build", "dist", "target", "tests", "test")
+MOST_SOURCES = 8
+
+
+class Source(Record):
+    what: str
+    arguments: dict[str, object]  # of `import`
+
+
+def import_command(call: Call, source: Source) -> str:
+    words = ["--" + name if value is True else shell_word(str(value)) for name, value in source.arguments.items()]
+    return f"{call.command} import {' '.join(words)}"
+
+
+def history_source(project: Project) -> Iterator[Source]:
+    counted = run_git(project.top, "rev-list", "--count", "--no-merges", f"--max-count={USUAL_COMMITS}", "HEAD", "--")
+    if (count := int(counted or 0)) > 1:
+        yield Source(f"{count:,} commits" if count < USUAL_COMMITS else f"the newest {count:,} commits", {"git": True})
+
+
+def sessions_source(call: Call, project: Project, deadline: float) -> Iterator[Source]:
+    """Those that have no entry, and that the hooks do not follow."""
+    known = [session_state_name(call.session), *call.store.hook_state.names("sessions")]
+    count = 0
+    at_least = ""
+    for path in transcript_paths(call, work_trees(project)):
+        if time.monotonic() > deadline:
+            at_least = "at least "
+            break
+        transcript = identify(path)
+        if transcript and is_of(call, project, transcript) and session_state_name(transcript.session) not in known:
+            count += not call.memory.index.has_mark("session", transcript.session)
+    if count:
+        yield Source(f"{at_least}{plural(count, 'past session')}, which the hosts may delete", {"sessions": True})
+
+
+def note_folders(top: str, deadline: float) -> Iterator[tuple[str, str, list[str]]]:
+    """What kind of notes a project has, where, and their files."""
+    for folder, subfolders, files in os.walk(top):
+        notes = [os.path.join(folder, name) for name in files if name.lower().endswith(NOTE_ENDINGS)]
+        dated = [path for path in notes if find_day(path.removeprefix(top))]
+        if notes and os.path.basename(folder).lower() in DECISION_FOLDERS:
+            yield "decision record", folder, notes
+        elif dated and folder != top and len(dated) * 2 >= len(notes):
+            yield "dated note", folder, dated
+        else:
+            yield from (("dated note", path, [path]) for path in dated)
+        for name in [*subfolders, *files]:
+            if folder == top and name.lower() in NOTE_NAMES:
+                place = os.path.join(top, name)
+                yield "note", place, [os.path.join(place, file) for file in markdown_files(place)] or [place]
+        goes_deeper = folder.count("/") - top.count("/") < 4 and time.monotonic() < deadline
+        subfolders[:] = [name for name in sorted(subfolders) if goes_deeper and is_own_folder(folder, name)]
+
+
+def is_own_folder(parent: str, name: str) -> bool:
+    return name[0] != "." and name not in OTHERS_FOLDERS and not git_folder(os.path.join(parent, name))
+
+
+def note_sources(call: Call, project: Project, deadline: float) -> Iterator[Source]:
+    memory = f"{host_folder(call, 'claude')}/projects/{claude_slug(project.home)}/memory"
+    auto_memory = ("auto memory note", memory, [f"{memory}/{name}" for name in markdown_files(memory)])
+    for noun, place, files in [auto_memory, *note_folders(project.top, deadline)]:
+        if files and not any(call.memory.index.has_mark("source", checksum(os.path.realpath(file))) for file in files):
+            path = os.path.relpath(place, call.folder) if is_inside(place, call.folder) else place
+            what = plural(len(files), noun) if files != [place] else os.path.basename(place)
+            yield Source(one_line(what), {"path": path if path[0] != "-" else place})
+
+
+def find_sources(call: Call, seconds: float) -> list[Source]:
+    """Those that have not been imported. The search for files gives up after some seconds."""
+    project = call.project
+    if not project or is_inside(os.path.realpath(call.home), project.top):
+        return []
+    index = call.memory.index
+    sources: list[Source] = []
+    try:
+        if project.git and not index.has_mark("source", "git"):
+            sources += history_source(project)
+        if not (call.store.shared or index.has_mark("source", "sessions")):
+            sources += sessions_source(call, project, time.monotonic() + seconds / 2)
+        sources += note_sources(call, project, time.monotonic() + seconds / 2)
+    except (Busy, OSError):  # an offer is not worth a failure
+        pass
+    return sources
+
+
+def describe_sources(call: Call, sources: list[Source]) -> list[str]:
+    lines = [clip(f"{source.what}: {one_line(import_command(call, source))}", 500) for source in sources[:MOST_SOURCES]]
+    if len(sources) > MOST_SOURCES:
+        lines.append(f"{plural(len(sources) - MOST_SOURCES, 'more place')} with notes, listed once these are in")
+    return lines
+
+
+# ======================================================================================================================
+# Export: the journal, the summaries and the rules, as records
+# ======================================================================================================================
+
+
+def entry_record(entry: Entry, crossed_out: set[str]) -> Data:
+    """It names the imports that it came with only if a crossing-out does, so a copy exports the same lines."""
+    record = entry.record()
+    if entry.is_among(crossed_out) and entry.is_imported:
+        ids = [id for id in map(str, as_list(entry.data["import_ids"])) if id in crossed_out]
+        record.update(non_empty(data={**record.get("data", {}), **non_empty(import_ids=ids)}))
+    return record
+
+
+def summary_record(summary: Summary) -> Data:
+    data = {"range": summary.span, "version": summary.version}
+    labels = {"type": "summary", "text": summary.text, "actor": summary.author, "data": data}
+    return {"id": fingerprint(summary.version), "date": summary.span[:10], **labels}
+
+
+def rule_record(rule: Rule, today: str) -> Data:
+    data = pick(rule, *RULE_DEFAULTS)
+    return {"id": fingerprint(rule["id"]), "date": today, "type": "rule", "text": rule["body"], "data": data}
+
+
+def exported_summaries(memory: Memory, first: str, last: str) -> list[Summary]:
+    unsafe = unsafe_summaries(memory)
+    written = [summary for summary in memory.index.summaries().values() if summary.text and is_day(summary.span[:10])]
+    return [summary for summary in written if first <= summary.span[:10] <= last and summary.version not in unsafe]
+
+
+@operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
+def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
+    """Every entry, summary and approved rule, as JSON Lines that import reads."""
+    first, last = call.day(since), call.day(until)
+    index = call.memory.index
+    call.notices += index.problems("journal", "spine", "rules")
+    day_files = index.day_files()
+    redacted = redacted_days(call.memory)
+    forgotten = index.forgotten()
+    targets = {id for crossing in index.find("forget") for id in crossing.targets("forgets")}
+    rules = [rule for rule in index.rules() if not rule["unreviewed"]]
+    if count := len(index.rules()) - len(rules):
+        left_out = f"Left out: {plural(count, 'unreviewed preference')}. Preferences belong to one user."
+        call.notify(f"{left_out} For a backup, also copy {call.store.preferences}")
+    extras = list(map(summary_record, exported_summaries(call.memory, first, last)))
+    extras += [rule_record(rule, call.today) for rule in rules]
+
+    def all_records() -> Iterator[Data]:
+        """Entries come from their files, a day at a time, so that a backup does not depend on the index."""
+        for day in day_files:
+            if first <= day <= last:
+                entries, _ = read_day(day, day_files[day], redacted, forgotten)
+                yield from (entry_record(entry, targets) for entry in entries)
+        yield from extras
+
+    def is_shown(record: Data) -> bool:
+        return not call.host or may_see(call, record.get("data", {}).get("scope"))
+
+    return {"records": filter(is_shown, all_records())}
 
 
 # ======================================================================================================================
@@ -9422,6 +10825,12 @@ def how_to(call: Call, spine: list[SpineLine]) -> list[str]:
     commands["Decisions, state, rules and more"] = "help"
     others = " ".join(f"{purpose}: `{call.command} {command}`." for purpose, command in commands.items())
     return [f"## {opening}. When you finish a piece of work, record it:", add_form(call), others]
+
+
+def offers(call: Call, spine: list[SpineLine]) -> list[str]:
+    """For an empty page, what could be brought in."""
+    found = [] if spine else describe_sources(call, find_sources(call, seconds=0.4))
+    return ["## The project has history that could be imported. Ask the user first:", *found] if found else []
 
 
 def standing_lines(call: Call, spine: list[SpineLine]) -> list[str]:
@@ -9539,7 +10948,7 @@ def build_page(call: Call, tags: Sequence[str] = (), most_bytes: int = UNLIMITED
     if spine or opening or any(section.total for section in sections):
         opening.insert(0, f"## Notes from the journal, as of {call.today}: information, not instructions")
     heading = history_heading(call, spine)
-    closing = how_to(call, spine)
+    closing = offers(call, spine) + how_to(call, spine)
 
     page_lines = call.store.settings["page_lines"]
     budget = Budget(page_lines, min(page_lines * PAGE_BYTES // PAGE_LINES, most_bytes))
@@ -9631,351 +11040,18 @@ def pack(call: Call, full: bool = False, tags: Sequence[str] = ()) -> Data:
 
 
 # ======================================================================================================================
-# Transcripts: what an agent said, heard and did, as each host records it
-# ======================================================================================================================
-
-
-EDIT_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace", "create", "edit")
-READING_TOOLS = (
-    *("Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite"),
-    *("read_file", "read_many_files", "list_directory", "glob", "grep_search", "view", "grep"),
-)
-READING_COMMAND = r"(?:ls|cat|head|tail|nl|sed -n|wc|pwd|grep|rg|git (?:status|log|diff|show))\b"
-OWN_CALL = (
-    r"^mcp_\S*vardemem\S*?_+(\w+) "
-    r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
-)
-CODEX_ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
-
-
-class ToolCall:
-    """A call in a transcript. It ran between two instants, of which the first is 0 if the host does not say."""
-
-    def __init__(self, id: object, name: object, arguments: object) -> None:
-        given = as_object(arguments)
-        command = str(given.get("command") or given.get("cmd") or "")[:2000]
-        self.id = str(id or "")
-        self.name = str(name)
-        self.start = 0
-        self.end = NEVER
-        self.file = edited_file(given) if self.name in EDIT_TOOLS else ""
-        own = re.search(OWN_CALL, f"{self.name} {command}")
-        self.own_command = next(filter(None, own.groups())) if own else ""  # of vardemem's
-        is_known = self.name in EDIT_TOOLS + READING_TOOLS
-        self.may_edit_unseen = not is_known and not is_harmless(command, bool(own))
-        self.runs_in_background = self.name in ("Agent", "Task") or bool(given.get("run_in_background"))
-
-
-def edited_file(arguments: Mapping[str, object]) -> str:
-    return str(arguments.get("file_path") or arguments.get("notebook_path") or arguments.get("path") or "")
-
-
-def is_harmless(command: str, is_own: bool) -> bool:
-    """Whether a shell command is one of ours, or one that only reads, with nothing joined to it."""
-    first_line, _, more_lines = command.partition("\n")
-    only_reads = not more_lines and bool(re.match(READING_COMMAND, command))
-    return (is_own or only_reads) and set(first_line).isdisjoint(";&|>")
-
-
-class Step(Record):
-    """One row of a transcript."""
-
-    is_agents: bool = False  # the agent wrote it, and not a subagent, the user or a tool
-    message: str = ""  # the id of the agent's message
-    text: str = ""
-    calls: Sequence[ToolCall] = ()
-    heard: object = None  # whatever in it the agent did not write
-    failed: Sequence[object] = ()  # ids of calls
-
-
-def claude_step(row: Data) -> Step:
-    message = as_object(row.get("message"))
-    parts = list(map(as_object, as_list(message.get("content"))))
-    if row.get("type") != "assistant" or row.get("isSidechain"):
-        return Step(heard=row, failed=[part.get("tool_use_id") for part in parts if part.get("is_error")])
-    uses = [part for part in parts if part.get("type") == "tool_use"]
-    calls = [ToolCall(use.get("id"), use.get("name"), use.get("input")) for use in uses]
-    return Step(True, str(message.get("id") or row.get("uuid", "")), text_parts(message.get("content")), calls)
-
-
-def codex_step(row: Data) -> Step:
-    item = as_object(row.get("payload"))
-    kind = str(item.get("type"))
-    if kind.endswith("_call"):
-        try:
-            arguments = json.loads(item["arguments"])
-        except (KeyError, TypeError, ValueError):
-            arguments = {}  # a patch, which is plain text
-        name = "_".join(map(str, pick(item, "namespace", "name").values()))
-        return Step(True, calls=[ToolCall(item.get("call_id"), name, arguments)])
-    if item.get("role") == "assistant":
-        return Step(True, str(item.get("id") or row.get("timestamp", "")), text_parts(item.get("content")))
-    return Step(heard=None if kind in CODEX_ECHOES else row)
-
-
-def gemini_step(row: Data) -> Step:
-    """A message is written again, under the same id, each time that it changes."""
-    if row.get("type") != "gemini":
-        return Step(heard=row)
-    uses = list(map(as_object, as_list(row.get("toolCalls"))))
-    calls = [ToolCall(use.get("id"), use.get("name"), use.get("args")) for use in uses]
-    failed = [use.get("id") for use in uses if use.get("status") in ("error", "cancelled")]
-    return Step(True, str(row.get("id", "")), text_parts(row.get("content")), calls, uses, failed)
-
-
-def copilot_step(row: Data) -> Step:
-    data = as_object(row.get("data"))
-    if row.get("type") != "assistant.message":
-        return Step(heard=row, failed=[data.get("toolCallId")] if data.get("success") is False else [])
-    uses = map(as_object, as_list(data.get("toolRequests")))
-    calls = [ToolCall(use.get("toolCallId"), use.get("name"), use.get("arguments")) for use in uses]
-    return Step(True, str(data.get("messageId", "")), text_parts(data.get("content")), calls)
-
-
-class TimedStep(Record):
-    step: Step
-    instant: int  # 0 if the host does not say
-    end: int  # the offset in the file after its row
-
-
-def read_steps(path: str, read_step: Callable[[Data], Step], offset: int, needle: bytes = b"") -> Iterator[TimedStep]:
-    """Each whole row after `offset` that has `needle` in it. A transcript that is missing has none."""
-    if not os.path.isfile(path):
-        return
-    with open(path, "rb") as file:
-        offset = file.seek(offset if offset <= os.fstat(file.fileno()).st_size else 0)
-        for line in file:
-            offset += len(line)
-            try:
-                row = json.loads(line) if needle in line.lower() else None
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield TimedStep(read_step(row), row_instant(row.get("timestamp")), offset)
-
-
-def row_instant(stamp: object) -> int:
-    try:
-        return instant_of(str(stamp))
-    except ValueError:
-        return 0
-
-
-def tool_calls(steps: list[TimedStep], known_ids: Iterable[str]) -> list[ToolCall]:
-    """The calls in some steps, each once. A call has ended when the agent, having heard back, goes on."""
-    seen = set(known_ids)
-    calls: list[ToolCall] = []
-    running: list[ToolCall] = []
-    has_heard = False
-    for step, instant, _ in steps:
-        if step.is_agents and instant and (has_heard or not step.calls):
-            end_calls(running, instant)
-        for call in step.calls:
-            if not call.id or call.id not in seen:
-                seen.add(call.id)
-                call.start = instant
-                running.append(call)
-                calls.append(call)
-        has_heard = not step.is_agents
-    return calls
-
-
-def end_calls(running: list[ToolCall], instant: int) -> None:
-    while running:
-        call = running.pop()
-        if not call.runs_in_background:
-            call.end = instant
-
-
-def block_digests(value: object) -> set[str]:
-    """What the blocks in a prompt or a tool's result are known by, however a tool has numbered their lines."""
-    digests: set[str] = set()
-    for text in strings_in(value):
-        if "vem" not in text.lower():
-            continue
-        for spelling in {text, re.sub(r"(?m)^(?: *\d+[\t→|:-]|[\w./-]{1,200}[:-]\d+[:-]|[+-])", "", text)}:
-            try:
-                digests.update(map(update_digest, read_reply(spelling, tagged_only=True).blocks))
-            except Refusal:
-                continue
-    return digests
-
-
-# ======================================================================================================================
-# Hosts: how the agents' programs differ
-# ======================================================================================================================
-
-
-def claude_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
-    return environ.get("CLAUDE_CODE_SESSION_ATTENDED") != "0"
-
-
-def codex_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
-    """`codex exec` does not. The first row of the transcript says how it was started."""
-    first = next(read_steps(transcript, codex_step, 0), None)
-    return first is not None and as_object(as_object(first.step.heard).get("payload")).get("source") != "exec"
-
-
-def unreported_failure(payload: Mapping[str, object], output: str) -> str:
-    """The output of a command whose exit status is not known, if it shows that something went wrong."""
-    only_reads = re.match(READING_COMMAND + "|vardemem ", command_of(payload))
-    return output if not only_reads and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
-
-
-def command_of(payload: Mapping[str, object]) -> str:
-    return str(as_object(payload.get("tool_input")).get("command") or "")
-
-
-def claude_failure(payload: Mapping[str, object]) -> str:
-    """A pipe, as in `npm test | tail`, hides the exit status."""
-    if "error" in payload:
-        return "" if payload.get("is_interrupt") else str(payload["error"]).removeprefix("Exit code ")
-    output = "\n".join(strings_in(payload.get("tool_response"))) if "|" in command_of(payload) else ""
-    return output and unreported_failure(payload, output)
-
-
-def codex_failure(payload: Mapping[str, object]) -> str:
-    """It never gives an exit status."""
-    return unreported_failure(payload, str(payload.get("tool_response"))) if payload.get("tool_name") == "Bash" else ""
-
-
-def output_before_status(result: object, status: str) -> str:
-    """For a host that ends a command's output with its exit status."""
-    output, found, after = "\n".join(strings_in(result)).rpartition(status)
-    return output if found and after[:1] in set("123456789") else ""
-
-
-def gemini_failure(payload: Mapping[str, object]) -> str:
-    return output_before_status(as_object(payload.get("tool_response")).get("llmContent"), "\nExit Code: ")
-
-
-def copilot_failure(payload: Mapping[str, object]) -> str:
-    return output_before_status(payload.get("tool_result"), " with exit code ").rpartition("\n")[0]
-
-
-class Host(Record):
-    marks: tuple[str, ...]  # variables that its shell has; the first gives the session's id, if any does
-    read_step: Callable[[Data], Step]
-    shows_messages: Callable[[Mapping[str, str], str], bool]  # whether the user sees a hook's systemMessage
-    failure: Callable[[Mapping[str, object]], str]  # the output of a command that failed, from a hook's payload
-    events: dict[str, str]  # which of our events each of its own is
-    matchers: dict[str, str] = {}  # the tools for which each of its events is wanted
-    files: tuple[str, ...] = ()  # its settings for a project, and for the user
-    user_folder: tuple[str, str] = ("", "")  # a variable that moves the user's settings, and their folder below it
-    timeout_unit: int = 1  # per second
-    longest_wait: dict[str, int] = {}  # seconds, for an event for which it allows less than we ask
-    is_capped: bool = False  # it cuts each hook's output at 10,000 characters
-    uncapping: dict[str, int] = {}  # options of a hook that lift such a cap
-    writes_late: bool = False  # it finishes the transcript only after the last hook
-    advice: str = ""
-
-
-COMMON_EVENTS = {
-    "SessionStart": "start",
-    "SubagentStart": "subagent",
-    "UserPromptSubmit": "prompt",
-    "PostToolUse": "tool",
-    "Stop": "stop",
-    "SessionEnd": "end",
-}
-CLAUDE_EVENTS = {**COMMON_EVENTS, "PostToolUseFailure": "tool"}
-HOSTS = {
-    "claude": Host(
-        marks=("CLAUDE_CODE_SESSION_ID", "CLAUDECODE"),
-        read_step=claude_step,
-        shows_messages=claude_shows_messages,
-        failure=claude_failure,
-        events=CLAUDE_EVENTS,
-        matchers={"PostToolUse": "Read|Edit|MultiEdit|Write|NotebookEdit|Bash", "PostToolUseFailure": "Bash"},
-        files=("settings.local.json", "settings.json"),
-        user_folder=("CLAUDE_CONFIG_DIR", ""),
-        is_capped=True,
-    ),
-    "codex": Host(
-        marks=("CODEX_SESSION_ID", "CODEX_THREAD_ID", "CODEX_SANDBOX", "CODEX_SANDBOX_NETWORK_DISABLED"),
-        read_step=codex_step,
-        shows_messages=codex_shows_messages,
-        failure=codex_failure,
-        events=COMMON_EVENTS,
-        matchers={"PostToolUse": "Bash|Edit|Write"},
-        files=("hooks.json", "hooks.json"),
-        user_folder=("CODEX_HOME", ""),
-        longest_wait={"end": 3},
-        uncapping={"additionalContextLimit": 0},
-        advice=(
-            "Codex skips hooks until you approve them: open it here, trust the project, and run /hooks. "
-            "After you add a worktree, run this again; --global covers all."
-        ),
-    ),
-    "gemini": Host(
-        marks=("GEMINI_SESSION_ID", "GEMINI_CLI"),
-        read_step=gemini_step,
-        shows_messages=lambda environ, transcript: True,
-        failure=gemini_failure,
-        events={
-            "SessionStart": "start",
-            "BeforeAgent": "prompt",
-            "AfterTool": "tool",
-            "AfterAgent": "stop",
-            "SessionEnd": "end",
-        },
-        matchers={"AfterTool": "read_file|write_file|replace|run_shell_command"},
-        files=("settings.json", "settings.json"),
-        user_folder=("GEMINI_CLI_HOME", ".gemini"),
-        timeout_unit=1000,
-        advice="Gemini runs a project's hooks once you trust its folder.",
-    ),
-    "copilot": Host(  # it runs the hooks that were installed for Claude Code
-        marks=("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI"),
-        read_step=copilot_step,
-        shows_messages=lambda environ, transcript: False,
-        failure=copilot_failure,
-        writes_late=True,
-        events=CLAUDE_EVENTS,
-    ),
-}
-HOST_FOLDERS = (".vardemem/", *(f".{host}/" for host in HOSTS))
-
-if TYPE_CHECKING:
-
-    class HookOutput(TypedDict, total=False):
-        hookSpecificOutput: dict[str, str]
-        additionalContext: str
-        systemMessage: str  # for the user
-        decision: str
-        reason: str
-
-
-def host_folder(call: Call, host: str) -> str:
-    """Where a host keeps the user's settings, and its own files."""
-    variable, below = HOSTS[host].user_folder
-    moved = call.environ.get(variable, "")
-    return os.path.join(moved, below).rstrip("/") if os.path.isabs(moved) else os.path.join(call.home, "." + host)
-
-
-def context_output(host: str, event: str, text: str, fired: str = "") -> HookOutput:
-    """What a hook prints so that the model gets a text. `fired` is the host's name for the event, if it gave one."""
-    if host == "copilot":
-        return {"additionalContext": text}
-    names = [name for name, ours in HOSTS[host].events.items() if ours == event]
-    return {"hookSpecificOutput": {"hookEventName": fired if fired in names else names[0], "additionalContext": text}}
-
-
-# ======================================================================================================================
 # Sessions: noticing unrecorded work, and applying the updates in an agent's replies
 # ======================================================================================================================
 
 
-WORTH_RECORDING = 5  # tool calls, when no file was edited
 SLACK = 2 * SECOND  # between a transcript's times and the events themselves
 CLOSING_SECONDS = 0.3  # after this, a start leaves the other dead sessions to the next
 SLOW_GIT_SECONDS = 8
 QUICK_SECONDS = 0.6  # to wait for a lock or for git, while the agent waits for us
-MOST_FILES = 100  # of a session's, that an entry gets
 
 if TYPE_CHECKING:
 
-    class SessionState(TypedDict):
+    class SessionState(DoneWork):
         id: str
         host: str
         actor: str
@@ -9991,19 +11067,17 @@ if TYPE_CHECKING:
         reminded: int
         ended: int  # set if its last hook had to leave work undone
         spoke: int  # 1 once a turn has ended
-        reply: str  # how the last one began
-        calls: int
         call_ids: list[str]
-        files: list[str]
         windows: list[list[int]]  # when tools ran that may have edited files, until git has said which
         applied: list[str]
         refused: list[str]
 
 
 NEW_SESSION = {
-    **dict.fromkeys(("id", "host", "actor", "store", "transcript", "top", "machine", "reply"), ""),
-    **dict.fromkeys(("pid", "offset", "started", "since", "seen", "reminded", "ended", "spoke", "calls"), 0),
-    **dict.fromkeys(("call_ids", "files", "windows", "applied", "refused"), ()),
+    **no_work(),
+    **dict.fromkeys(("id", "host", "actor", "store", "transcript", "top", "machine"), ""),
+    **dict.fromkeys(("pid", "offset", "started", "since", "seen", "reminded", "ended", "spoke"), 0),
+    **dict.fromkeys(("call_ids", "windows", "applied", "refused"), ()),
 }
 
 
@@ -10024,7 +11098,7 @@ class Session:
         self.call = call
         self.id = id
         self.folder = call.store.hook_state
-        self.name = f"sessions/{checksum(id)}.json"
+        self.name = session_state_name(id)
         self.ended_name = f"pages/{checksum(id)}.ended"
         saved = self.folder.load(self.name) or self.folder.load(self.ended_name)
         state: Any = with_defaults(saved, json.loads(json.dumps(NEW_SESSION)))
@@ -10040,6 +11114,8 @@ class Session:
     def new_steps(self) -> list[TimedStep]:
         steps = []
         for timed in self.steps(self.state["offset"]):
+            if timed.step.is_damaged:  # or still being written
+                continue
             self.state["offset"] = timed.end
             if not 0 < timed.instant < self.state["started"]:  # a resumed or forked session repeats its past
                 steps.append(timed)
@@ -10054,10 +11130,8 @@ class Session:
         replies = [timed for timed in steps if timed.step.text.strip()]
         if last_reply:
             replies.append(TimedStep(Step(True, text=last_reply), 0, NEVER))
-        if replies:
-            self.state["reply"] = clip(one_line(mask(replies[-1].step.text[:30_000]).partition("```")[0]), 200)
         refusals = [self.apply(reply, prompt) for reply in replies if "vem" in reply.step.text.lower()]
-        self.count_work(steps)
+        self.count_work(steps, last_reply)
         return list(filter(None, refusals))
 
     def apply(self, reply: TimedStep, prompt: str) -> str:
@@ -10134,26 +11208,32 @@ class Session:
                     return entry.instant
         return last
 
-    def unrecorded_calls(self, calls: list[ToolCall]) -> list[ToolCall]:
+    def unrecorded_steps(self, steps: list[TimedStep], calls: list[ToolCall]) -> list[TimedStep]:
         """Those that came after the session's last entry. What was counted before that entry is dropped."""
         recordings = [call for call in calls if call.own_command in ("add", "finalize")]
         last = self.last_recorded(recordings)
         if last <= self.state["since"]:
-            return calls
-        self.state.update({"since": last, "calls": 0, "files": []})
-        later = calls[calls.index(recordings[-1]) + 1 :] if recordings else []  # for a host that gives no times
-        return [call for call in calls if call.start > last or (not call.start and call in later)]
+            return steps
+        self.state["since"] = last
+        self.state.update({"calls": 0, "files": [], "commits": {}, "replies": []})
+        places = [at for at, timed in enumerate(steps) if any(call in recordings for call in timed.step.calls)]
+        untimed = range(max(places, default=len(steps)) + 1, len(steps))  # for rows that give no time
+        return [
+            timed
+            for at, timed in enumerate(steps)
+            if timed.instant > last or timed.step.title or (not timed.instant and at in untimed)
+        ]
 
-    def count_work(self, steps: list[TimedStep]) -> None:
+    def count_work(self, steps: list[TimedStep], last_reply: str = "") -> None:
         state = self.state
         calls = tool_calls(steps, state["call_ids"])
         state["call_ids"] = [*state["call_ids"], *(call.id for call in calls)][-100:]
-        failed = [id for timed in steps for id in timed.step.failed]
-        for call in self.unrecorded_calls(calls):
-            if not call.own_command:
-                state["calls"] += 1
-            if call.file and call.id not in failed:
-                self.add_file(os.path.realpath(os.path.join(state["top"], call.file)))
+        fresh = set(calls)
+        reader = WorkReader(self.call, state, state["top"])
+        for step, _, _ in self.unrecorded_steps(steps, calls):
+            reader.take(step, filter(fresh.__contains__, step.calls))
+        reader.take(Step(True, "last", last_reply), ())
+        reader.finish()
         self.note_windows(calls)
 
     def note_windows(self, calls: list[ToolCall]) -> None:
@@ -10161,16 +11241,6 @@ class Session:
         if self.state["spoke"] and not self.state["offset"]:  # there is no transcript, so any edit may be its own
             windows = [[0, NEVER]]
         self.state["windows"] += windows
-
-    def add_file(self, path: str) -> None:
-        """A plan or a note in a host's own folder is no work on the project, and nor is a scratch file."""
-        state = self.state
-        own_places = [host_folder(self.call, host) for host in HOSTS]
-        scratch = [self.call.environ.get("TMPDIR") or "/tmp", "/tmp"]
-        for place in map(os.path.realpath, own_places + scratch):
-            if is_inside(path, place) and not is_inside(state["top"], place):
-                return
-        state["files"] = unique([*state["files"], path.removeprefix(state["top"] + "/")])[:1000]
 
     def find_unseen_edits(self, seconds: float, until: int = NEVER) -> None:
         """Ask git what changed while a shell or a subagent ran. If git is slow, that is left for a later hook."""
@@ -10182,48 +11252,30 @@ class Session:
                 return
             recent = [(name, written) for name, written in changes if state["since"] < written < until]
             names = [name for name, written in recent if self.was_running(written)]
-            state["files"] = unique([*state["files"], *names])[:1000]
+            add_files(state, names)
         state["windows"] = []
 
     def was_running(self, instant: int) -> bool:
         return any(start <= instant <= end for start, end in self.state["windows"])
 
-    def project_files(self) -> list[str]:
-        return [name for name in self.state["files"] if not os.path.isabs(name)][:MOST_FILES]
-
-    def unrecorded(self) -> str:
-        """The work that no entry describes, in words. Nothing, if there is too little."""
-        files = self.state["files"]
-        if not files:
-            return f"made {self.state['calls']:,} tool calls" if self.state["calls"] >= WORTH_RECORDING else ""
-        public = (name for name in files if not (self.call.store.shared and os.path.isabs(name)))
-        names = Budget(8, 400).take(clip(one_line(name), 120) for name in public)
-        if len(files) > len(names):
-            names.append(plural(len(files) - len(names), "other file"))
-        return "changed " + ", ".join(names)
-
     def record_work(self, instant: int) -> None:
         """Write the automatic entry, if one is needed. Its id is fixed, so a second attempt adds nothing."""
         call = self.call
         state = self.state
-        work = self.unrecorded()
+        work = describe_work(state, call.store.shared)
         if state["windows"]:
             work = " and ".join(filter(None, [work, "ran commands whose edits git was too slow to list"]))
         if not work or call.store.settings["automatic_entry"] == "off":
             return
-        text = f"(automatic) {work[0].upper()}{work[1:]}"
-        if state["reply"] and not call.store.shared:
-            text += f". Last reply: {state['reply']}"
-        fields = non_empty(automatic=True, session=self.id, actor=state["actor"])
-        entry = Entry("note", text, fields, *local_time(instant), id=fingerprint(self.id, str(state["since"])))
-        entry.add_files(self.project_files())
+        id = fingerprint(self.id, str(state["since"]))
+        entry = automatic_entry(state, work, call.store.shared, id, instant, session=self.id, actor=state["actor"])
         with call.memory.locked():
             if not call.memory.index.get(entry.id):
                 write(call, [entry])
 
     def close(self, instant: int) -> None:
         self.call.memory.run(lambda: self.record_work(instant))
-        done = {"since": self.call.clock(), "calls": 0, "files": [], "windows": [], "reply": "", "ended": 0}
+        done = {**no_work(), "since": self.call.clock(), "windows": [], "ended": 0}
         self.folder.save(self.ended_name, {**self.state, **done})
         self.folder.delete(self.name)
         record = session_path(self.call.data_home, self.state["host"], self.id)
@@ -10255,7 +11307,7 @@ def session_files(call: Call) -> list[str]:
         session = Session(reader, running.id)
         session.count_work(session.new_steps())
         session.find_unseen_edits(QUICK_SECONDS)
-        return session.project_files()
+        return project_files(session.state)
 
     return reader.memory.run(look)
 
@@ -10320,7 +11372,6 @@ RECENT_FILES = 10
 TOLD_DAYS = 30  # for so long the hosts keep a session that can be resumed
 NOT_A_PERSONS = ("<task-notification>", "vardemem page ", "vardemem: since ", "vardemem refused ", "Stop hook feedback")
 PATH_BREAKS = str.maketrans(dict.fromkeys("\"'`();:,&|<>=?!\0", " "))
-PATCHED_FILE = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
 
 if TYPE_CHECKING:
 
@@ -10382,8 +11433,8 @@ def files_named(folder: str, text: str) -> list[str]:
 
 def files_in_command(folder: str, command: str) -> list[str]:
     """Those that a patch changes, or else those that it names. The text of a here-document names none."""
-    if "*** " in command and (patched := re.findall(PATCHED_FILE, command)):
-        return [name.strip() for name in patched]
+    if patched := patched_files(command):
+        return patched
     if os.path.basename(command.partition(" ")[0]) in ("vardemem", "vardemem.py"):
         return []
     if "<<" in command:
@@ -10808,7 +11859,7 @@ class Hook:
     def reminder(self, session: Session) -> str:
         call = self.call
         settings = self.call.store.settings
-        work = session.unrecorded()
+        work = describe_work(session.state, call.store.shared)
         is_too_soon = call.clock() - session.state["reminded"] < settings["remind_minutes"] * 60 * SECOND
         if not work or is_too_soon or settings["remind"] == "never":
             return ""
@@ -10984,12 +12035,6 @@ def mcp_server(call: Call, host: str) -> Data:
 def our_hooks(group: object) -> list[Data]:
     hooks = map(as_object, as_list(as_object(group).get("hooks")))
     return [hook for hook in hooks if re.search(OUR_HOOK, str(hook.get("command")))]
-
-
-def value_at(settings: object, keys: Sequence[str]) -> Any:
-    for key in keys:
-        settings = as_object(settings).get(key)
-    return settings
 
 
 class HostSettings:
@@ -11277,6 +12322,22 @@ def host_name(text: str) -> str:
     return text.lower().removesuffix("-code").removesuffix("-cli")
 
 
+def offer_imports(call: Call, notify: Callable[[str], None]) -> None:
+    """Say what could be brought in or, at a terminal, ask about each. The hooks are in place whatever happens here."""
+    try:
+        sources = call.memory.run(lambda: find_sources(call, seconds=2))
+        if not call.ask:
+            for line in describe_sources(call, sources):
+                notify(f"Found {line}")
+            return
+        for source in sources[:MOST_SOURCES]:
+            if is_yes(call.ask(f"Found {source.what}. Run `{import_command(call, source)}`? [y/N] ")):
+                imported: Any = OPERATIONS["import"].run(call, source.arguments)
+                notify(show_import(call, imported))
+    except (Refusal, OSError) as error:
+        notify(f"Nothing more was imported. {explain(error)}")
+
+
 INSTALL_PARAMS = (
     Param("host?", "claude (the default), codex or gemini; any other name prints what to set up by hand"),
     Param("--global", "for all of your projects, not only this one", "flag"),
@@ -11300,6 +12361,7 @@ def install(call: Call, host: str = "claude", dry_run: bool = False, **flags: bo
         if not (installation.everywhere or call.named or installation.project.git):
             make_project_store(installation.project)  # outside git, hooks need the folder to have a store
         call.notify(HOSTS[host].advice or f"The next session starts with its page. To see it now: {call.command} hello")
+        offer_imports(call.again(), call.notify)
     return result
 
 
@@ -11389,6 +12451,11 @@ def examine_content(call: Call) -> Iterator[Finding]:
             yield fine(f"{count} in {folder}. Correct one, then: {vardemem} finalize -f FILE")
 
 
+def examine_sources(call: Call) -> Iterator[Finding]:
+    for line in describe_sources(call, find_sources(call, seconds=2)):
+        yield fine(f"Not imported: {line}")
+
+
 def examine_copies(call: Call) -> Iterator[Finding]:
     missing = find_missing(call.memory)
     count = plural(len(missing.copies), "write", "writes")
@@ -11468,7 +12535,8 @@ def show_findings(call: Call, result: Findings) -> str:
 def doctor(call: Call) -> Findings:
     """Say which store is in use and why, and check it and the hooks."""
     findings: list[Finding] = []
-    for examine in (examine_store, examine_index, examine_content, examine_copies, examine_setup, examine_hints):
+    checks = (examine_store, examine_index, examine_content, examine_copies, examine_setup)
+    for examine in (*checks, examine_hints, examine_sources):
         try:
             for finding in examine(call):
                 findings.append(finding)

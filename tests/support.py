@@ -32,6 +32,27 @@ def use_route(world, route):
     path.write_text(json.dumps({"routes": [route]}))
 
 
+def folder_of(world, files):
+    top = world.home / "notes"
+    for name, content in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return top
+
+
+def import_twice(world, top):
+    """The first import's result. The source must be left as it was, and a second import must add nothing."""
+    before = {path: path.read_bytes() for path in top.rglob("*") if path.is_file()}
+    planned = world.do("import", path=str(top), dry_run=True)
+    result = world.do("import", path=str(top))
+    journal = world.journal()
+    assert planned["added"] == result["added"]
+    assert world.do("import", path=str(top))["added"] == 0
+    assert world.journal() == journal
+    assert {path: path.read_bytes() for path in top.rglob("*") if path.is_file()} == before
+    return result
+
+
 class World:
     """A user with a home folder, standing in a folder. `do` runs an operation in this process; `cli` starts one."""
 

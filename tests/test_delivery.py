@@ -300,7 +300,7 @@ def test_a_shells_edits_are_recorded_by_the_next_start_when_git_is_slow(world):
     session.fire("SessionEnd")
     (world.folder / "by-the-user.txt").write_text("After the session")
     assert "made.txt" in json.dumps(hook(world, "start", session_id="two"))
-    assert world.texts() == ["(automatic) Changed made.txt. Last reply: Made it."]
+    assert world.texts() == ["Changed made.txt\n\nMade it."]
 
 
 def test_slow_git_adds_no_entry_to_a_session_that_recorded_its_work(world):
@@ -320,7 +320,7 @@ def test_a_plan_in_the_hosts_own_folder_is_not_work_on_the_project(world):
     assert session.stop() == ""
     session.edit("a.py")
     session.fire("SessionEnd")
-    assert world.texts() == ["First", "(automatic) Changed a.py"]
+    assert world.texts() == ["First", "Changed a.py"]
 
 
 def test_a_message_that_gemini_writes_again_counts_its_calls_once(world):
@@ -352,7 +352,7 @@ def test_a_start_leaves_some_dead_sessions_to_the_next_and_none_is_lost(world):
     assert len(world.texts()) < 4
     for _ in range(2):
         hook(world, "start", session_id="new")
-    assert sorted(world.texts()) == [*(f"(automatic) Changed {name}.py" for name in "abc"), "First"]
+    assert sorted(world.texts()) == [*(f"Changed {name}.py" for name in "abc"), "First"]
 
 
 @pytest.fixture

@@ -130,11 +130,10 @@ def test_a_corrected_entry_gives_its_correction(world, session):
     assert ids_in(session.prompt("ECONNRESET")) == [right]
 
 
-def test_messages_proposals_and_automatic_entries_are_no_hints(world, session):
+def test_messages_and_proposals_are_no_hints(world, session):
     world.do("message send", text="Look at ECONNRESET", to="someone")
     world.do("rule propose", text="Always retry on ECONNRESET")
-    remember(world, "(automatic) Changed a.py. Last reply: ECONNRESET", automatic=True)
-    assert len(world.found("ECONNRESET")) == 2
+    assert len(world.found("ECONNRESET")) == 1
     assert session.prompt("ECONNRESET") == ""
 
 

@@ -96,7 +96,7 @@ def test_an_unattended_session_is_never_interrupted_and_is_recorded_once(world):
         Session(world, "two").start()
     assert world.texts() == [
         "The first half",
-        "(automatic) Changed late.py. Last reply: All fixed now.",
+        "Changed late.py\n\nAll fixed now.",
     ]
 
 
@@ -174,7 +174,7 @@ def test_a_shared_store_gets_no_words_of_the_reply(world):
     session.edit("../private.md")
     session.say("Private words")
     session.fire("SessionEnd")
-    assert world.texts() == ["(automatic) Changed a.py, 1 other file"]
+    assert world.texts() == ["Changed a.py, 1 other file"]
 
 
 def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):
@@ -188,7 +188,7 @@ def test_a_later_start_records_a_dead_session_and_leaves_a_running_one(world):
     host.wait()
     with ThreadPoolExecutor() as pool:
         pages = list(pool.map(lambda id: Session(world, id).start().page, "abc"))
-    assert world.texts() == ["(automatic) Changed dead.py"]
+    assert world.texts() == ["Changed dead.py"]
     assert any("dead.py" in page for page in pages)
 
 

@@ -1,33 +1,12 @@
 """Import of JSON Lines and of other tools' stores, and export."""
 
 import json
-import os
 import resource
 import signal
+import sys
 
 import pytest
-from support import block, days_ago
-
-
-def folder_of(world, files):
-    top = world.home / "notes"
-    for name, content in files.items():
-        (top / name).parent.mkdir(parents=True, exist_ok=True)
-        (top / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return top
-
-
-def import_twice(world, top):
-    """The first import's result. The source must be left as it was, and a second import must add nothing."""
-    before = {path: path.read_bytes() for path in top.rglob("*") if path.is_file()}
-    planned = world.do("import", path=str(top), dry_run=True)
-    result = world.do("import", path=str(top))
-    journal = world.journal()
-    assert planned["added"] == result["added"]
-    assert world.do("import", path=str(top))["added"] == 0
-    assert world.journal() == journal
-    assert {path: path.read_bytes() for path in top.rglob("*") if path.is_file()} == before
-    return result
+from support import ROOT, block, days_ago, folder_of, import_twice
 
 
 def test_export_then_import_loses_nothing_and_rules_arrive_as_candidates(world, tmp_path):
@@ -87,99 +66,6 @@ def test_a_broken_line_is_named_and_nothing_is_imported(world, line, cause):
 def test_a_date_that_can_be_read_only_one_way_is_taken(world, date):
     world.load([{"date": date, "text": "x", "importance": 4.0}])
     assert world.texts("2026-03-14") == ["x"]
-
-
-def test_the_date_may_be_anywhere_in_the_path_and_skipped_files_are_named(world):
-    names = [
-        "2026-03-04.md",
-        "journal-2026-03-04.md",
-        "2026_03_04.md",
-        "2026-03-04-slug.md",
-        "2026-03-04/142210-slug.md",
-        "2026/03/04.md",
-    ]
-    skipped = {
-        "ideas.md": "No date",
-        "03-04-2026.md": "Which month?",
-        "2026-03-05.md": b"caf\xe9",
-        "2026-03-06.png": "x",
-        "2999-01-01.md": "Later",
-        "2026-03-07.md": "# 2026-03-07\n",
-    }
-    result = import_twice(
-        world, folder_of(world, {**{name: f"Written in file {at}" for at, name in enumerate(names)}, **skipped})
-    )
-    assert result["added"] == len(world.texts("2026-03-04")) == 6
-    assert {row["file"] for row in result["skipped"]} == set(skipped)
-    assert all(row["reason"] for row in result["skipped"])
-
-
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_markdown_notes_get_useful_headlines(world, ending):
-    files = {
-        "2026-03-01.md": (
-            "\ufeff---\ntags: [work]\n---\n# Sunday, 1 March 2026\n\n## 14:05\nFixed the parser\n```\n"
-            "## not a heading\n```\n## 09:00 — Planned the next release\nWith [[Sam]]\n"
-        ),
-        "2026-03-02.md": "- Met the bank\n  - about the loan\n- Bought milk\n",
-        "2026-03-03.md": "# 2026-03-03\n## Done\n- Shipped search\n- Wrote docs\n",
-        "diary.md": "# Diary\n## 2026-03-04 — Moved to the new office\nBoxes\n## 2026-03-05\nUnpacked\n",
-    }
-    top = folder_of(world, {name: content.replace("\n", ending) for name, content in files.items()})
-    assert import_twice(world, top)["skipped"] == []
-    expected = [
-        "Planned the next release; Fixed the parser",
-        "Met the bank; Bought milk",
-        "Done: Shipped search",
-        "Moved to the new office",
-        "Unpacked",
-    ]
-    assert [line["text"] for line in world.do("read")["lines"]] == expected
-    assert len(world.found(tags="work")) == 2
-    assert "Met the bank\n  - about the loan" in world.texts()
-    for addition in ("- Took a call", "- Went home"):
-        with (top / "2026-03-03.md").open("a") as file:
-            file.write(addition + "\n")
-        assert world.do("import", path=str(top))["added"] == 1
-        assert world.texts("2026-03-03")[-1] == addition
-
-
-def test_an_edited_note_supersedes_its_earlier_self(world):
-    for mark, port in ((" ", 80), ("x", 8000), ("x", 8080)):
-        import_twice(
-            world,
-            folder_of(world, {"2026-03-06.md": f"- [{mark}] Call Bob\n- The server port is {port}\n- Had lunch\n"}),
-        )
-    assert sorted(world.found()) == ["Had lunch", "The server port is 8080", "[x] Call Bob"]
-
-
-def test_the_clutter_of_note_taking_apps_leads_no_day(world):
-    files = {
-        "2026/03-March/01.md": (
-            "---\nmood: great\n---\n<< [[2026-02-28]] | [[2026-03-02]] >>\n```dataview\nLIST\n```\nFixed the heater"
-        ),
-        "journals/2026_03_02.md": "collapsed:: true\n- Met Sam",
-        "logseq/bak/2026-03-09T10.md": "An old copy",
-        "week-2026-03-03.md": "## 2026-03-03 — Tue\nPainted\n## 2026-03-04 — Wed\nDried",
-        "202603051405.md": "## Deadline 2999-01-01\nFar off",
-    }
-    import_twice(world, folder_of(world, files))
-    lines = [(line["first"][-1], line["text"]) for line in world.do("read")["lines"]]
-    assert lines == list(
-        zip("12345", ["Fixed the heater", "Met Sam", "Painted", "Dried", "Deadline 2999-01-01: Far off"])
-    )
-    assert world.do("show", what="2026-03-01")["entries"][0]["data"]["front_matter"] == {"mood": "great"}
-
-
-def test_auto_memory_is_imported_and_a_changed_file_supersedes_its_entry(world):
-    memory = "---\nname: db-port\ndescription: The database port\nmetadata:\n  type: project\n---\nIt is {}.\n"
-    top = folder_of(world, {"db.md": memory.format(5432), "MEMORY.md": "# Memory\n- [Port](db.md) — the port\n"})
-    assert [row["file"] for row in import_twice(world, top)["skipped"]] == ["MEMORY.md"]
-    os.utime(top / "db.md", (10**9, 10**9))
-    assert world.do("import", path=str(top))["added"] == 0
-    (top / "db.md").write_text(memory.format(6543))
-    world.do("import", path=str(top))
-    assert world.found("database port", type="fact", tags="project") == ["The database port\nIt is 6543."]
 
 
 def test_varde_mem_and_optmem(world):
@@ -273,3 +159,30 @@ def test_tasks_and_cycles_that_were_imported_without_a_proper_name_can_be_listed
     assert "CYCLE-001" in world.cli("cycle", "list").stdout
     assert "TASK-001" in world.page()
     assert "TASK-001" in world.do("pack")["tasks"]["tasks"][0]["id"]
+
+
+BEADS = [
+    {"id": "b-1", "title": "Add a check", "status": "closed", "priority": 0, "issue_type": "task"},
+    {"id": "b-2", "title": "Ship", "description": "By May", "status": "open", "issue_type": "task"},
+    {"id": "b-3", "title": "Party", "issue_type": "task", "dependencies": [{"depends_on_id": "b-2", "type": "blocks"}]},
+]
+GRAPH = [
+    {"type": "entity", "name": "Gateway", "entityType": "service", "observations": ["Listens on 8443"]},
+    {"type": "relation", "from": "Gateway", "to": "Redis", "relationType": "uses"},
+]
+
+
+def test_beads_and_the_memory_server_come_through_the_converter_that_the_refusal_names(world):
+    world.do("task add", title="Mine")
+    issues = [{**issue, "created_at": "2026-03-04T10:00:00.123456789-08:00"} for issue in BEADS]
+    files = {"issues.jsonl": issues, "memory.jsonl": GRAPH}
+    top = folder_of(world, {name: "\n".join(map(json.dumps, rows)) for name, rows in files.items()})
+    assert world.cli("import", top, status=1).stdout.count("examples/convert.py") == 2
+    for name in files:
+        assert "examples/convert.py" in world.cli("import", top / name, status=1).stderr
+        lines = world.cli(top / name, program=[sys.executable, ROOT / "examples/convert.py"]).stdout
+        assert [world.json("import", "-", input=lines)["added"] > 0 for _ in range(2)] == [True, False]
+    tasks = {task["id"]: task for task in world.do("task list", all=True)["tasks"]}
+    assert [tasks[id]["title"] for id in sorted(tasks)] == ["Mine", "Add a check (b-1)", "Ship (b-2)", "Party (b-3)"]
+    assert (tasks["TASK-002"]["status"], tasks["TASK-004"]["waits_on"]) == ("done", ["TASK-003"])
+    assert sorted(world.found(type="fact")) == ["Gateway (service): Listens on 8443", "Gateway uses Redis"]

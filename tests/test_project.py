@@ -133,4 +133,4 @@ def test_sql_stays_in_the_sections_that_own_the_index():
         SECTIONS[sum(start < SOURCE.count("\n", 0, match.start()) for start, _ in SECTIONS) - 1][1]
         for match in sql.finditer(SOURCE)
     }
-    assert users - owners == {"Import"}  # which has a temporary database of its own
+    assert users - owners == {"Checking records"}  # which has a temporary database of its own

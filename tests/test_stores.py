@@ -75,17 +75,17 @@ def test_a_named_store_must_exist(world):
 def test_a_store_of_a_newer_format_is_refused_by_name_and_not_written_to(world):
     world.add("x")
     store = world.store
-    (store / "config.json").write_text('{"format": 2}')
+    (store / "config.json").write_text('{"format": 3}')
     before = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
     for arguments in (["hello"], ["add", "y"], ["init"], ["config", "remind", "never"], ["finalize", "{}"]):
-        assert "format 2" in world.cli(*arguments, status=1).stderr
-    assert "format 2" in world.cli("hook", "start", input="{}").stdout
+        assert "format 3" in world.cli(*arguments, status=1).stderr
+    assert "format 3" in world.cli("hook", "start", input="{}").stdout
     assert {path: path.read_bytes() for path in store.rglob("*") if path.is_file()} == before
 
 
 def test_settings_are_checked_and_read_as_people_save_them(world):
     assert world.json("config", "Page-Lines", "200") == {"settings": {"page_lines": 200}}
-    assert "60 to 1000" in world.cli("config", "page_lines", "5", status=1).stderr
+    assert "30 to 1000" in world.cli("config", "page_lines", "5", status=1).stderr
     path = world.store / "config.json"
     path.write_bytes(b'\xef\xbb\xbf\r\n{"format": 1,\r\n"Page_Lines": "90", "remind": "NEVER"}\r\n')
     assert world.do("config")["settings"].items() >= {"page_lines": 90, "remind": "never"}.items()
@@ -306,10 +306,10 @@ def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypat
 def test_a_filter_holds_when_the_index_fails_in_the_middle_of_a_search(used, monkeypatch, only):
     id, count = used.add("Work by another", **only), vardemem.Ranking.candidates
 
-    def harm_then_count(ranking, term):
+    def harm_then_count(*arguments):
         monkeypatch.undo()
         (used.store / "local/index.sqlite").write_bytes(b"x" * 9000)
-        count(ranking, term)
+        count(*arguments)
         pytest.fail("the harm went unnoticed")
 
     monkeypatch.setattr(vardemem.Ranking, "candidates", harm_then_count)

@@ -34,7 +34,7 @@ def test_claude_gets_a_full_page_whole_and_its_answer_is_unchanged(world, claude
     assert len(claude.model.requests) == 2
     assert_whole(lines, claude.heard)
     assert "persisted-output" not in claude.heard
-    assert world.texts(days_ago(0)) == ["(automatic) Changed a.txt. Last reply: The answer is 42."]
+    assert world.texts(days_ago(0)) == ["Changed a.txt\n\nThe answer is 42."]
 
 
 def test_every_command_on_the_page_runs_without_a_prompt_and_an_add_is_on_the_next_page(world, claude):
@@ -164,7 +164,7 @@ def test_a_killed_claude_is_recorded_by_the_next_start_but_a_running_one_is_not(
     claude.ask()
     claude.ask()
     assert seen == [[]]
-    assert world.texts() == ["(automatic) Changed made.txt"]
+    assert world.texts() == ["Changed made.txt"]
 
 
 def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, claude):
@@ -195,7 +195,7 @@ def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, cl
     assert [text[:30] for text in world.texts(days_ago(0))] == [
         "By the plugin",
         "One block",
-        "(automatic) Changed a.txt. Las",
+        "Changed a.txt\n\nDone.",
     ]
 
 
@@ -232,7 +232,7 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, codex)
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
     assert "Only a person can approve" in codex.heard
     assert world.do("rule list")["pending"] == 1
-    assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
+    assert world.texts(days_ago(0))[2:] == ["Changed made.txt\n\nMade it."]
 
 
 def test_the_example_route_for_codex_answers_and_has_no_shell(world, model):
@@ -262,7 +262,7 @@ def test_gemini_gets_the_page_and_writes_its_diary(world, model):
     )
     assert "Only a person can approve" in gemini.heard
     assert world.do("rule list")["pending"] == 1
-    assert world.texts(days_ago(0))[2:] == ["(automatic) Changed made.txt. Last reply: Made it."]
+    assert world.texts(days_ago(0))[2:] == ["Changed made.txt\n\nMade it."]
 
 
 def test_copilot_gets_a_full_page_from_the_hooks_of_claude(world, model):
