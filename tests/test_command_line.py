@@ -1,5 +1,6 @@
 """Arguments, encodings, exit statuses and pipes."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def test_every_command_has_help(world, capsys):
     for name, one in vardemem.OPERATIONS.items():
         with pytest.raises(SystemExit, match="0"):
             vardemem.parse_arguments(one, ["--help"])
-        assert f"  {name} " in overview
+        assert re.search(rf"(?m)(^  |[:,] ){name}\b", overview), name
         assert "--json" in capsys.readouterr().out
     assert "--evidence" in world.cli("help", "task", "done").stdout
     assert vardemem.VERSION in world.cli("--version").stdout
@@ -109,3 +110,54 @@ def test_without_fts5_search_says_so_and_the_rest_works(world):
 
 def test_the_script_runs_as_it_stands(world):
     assert subprocess.run([vardemem.__file__, "--version"], capture_output=True, env=world.env).returncode == 0
+
+
+def test_help_leads_with_the_everyday_commands_and_a_commands_own_flags(world):
+    assert [line.split()[0] for line in world.cli("help").stdout.splitlines()[2:6]] == [
+        "hello",
+        "add",
+        "recall",
+        "show",
+    ]
+    assert world.cli("add", "--help").stdout.count("--mission") == 1
+
+
+@pytest.mark.parametrize(
+    "typed, shown",
+    [
+        ("search redis", "Use Redis"),
+        ("find redis --limit 1", "Use Redis"),
+        ("status", "## History"),
+        ("tasks", "TASK-001"),
+        ("rules", "There are no rules"),
+        ("decision list", "Use Redis"),
+        ("show today", "Use Redis"),
+        ("decision add X --reason Y", "Recorded"),
+        ("context set --state Going", "Set the state"),
+        ("task update 1 --note Soon", "TASK-001"),
+        ("add X --importance high", "Recorded"),
+        ("finalize reply.md", "Applied"),
+    ],
+)
+def test_what_a_model_would_guess_works(world, typed, shown):
+    world.do("decision add", title="Use Redis")
+    world.do("task add", title="Ship")
+    (world.folder / "reply.md").write_text('{"context": "A shop"}')
+    assert shown in world.cli(*typed.split()).stdout
+
+
+@pytest.mark.parametrize(
+    "typed, advice",
+    [
+        ("remember X", "Did you mean: vardemem add X\n"),
+        ("note X --tags a", "Did you mean: vardemem add X --tags a\n"),
+        ("log X", "Did you mean: vardemem add X\n"),
+        ("log", "Did you mean: vardemem recall\n"),
+        ("task close 1", "Did you mean: vardemem task done 1\n"),
+        ("context set X", "Its flags are: --context, --current-state,"),
+        ("add X --tag a", "Did you mean --tags? Its flags are: --date,"),
+    ],
+)
+def test_any_other_guess_is_answered_with_what_was_meant_and_writes_nothing(world, typed, advice):
+    assert advice in world.cli(*typed.split(), status=2).stderr
+    assert not world.store.exists()

@@ -51,8 +51,9 @@ def test_with_no_route_summarize_says_how_to_set_one_up_and_a_store_cannot_suppl
     (diary.store / "routes.json").write_text((ROOT / "examples/routes.json").read_text())
     message = diary.cli("summarize", status=1).stderr
     assert f"{diary.home}/.config/vardemem/routes.json" in message
-    for example in (message.partition("such as: ")[2], (ROOT / "examples/routes.json").read_text()):
-        assert all(vardemem.parse_route(one, "").jobs for one in json.loads(example)["routes"])
+    assert "--route claude" in message
+    examples = json.loads((ROOT / "examples/routes.json").read_text())["routes"]
+    assert all(vardemem.parse_route(one, "").jobs for one in examples)
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,7 @@ def test_at_most_three_hints_and_1000_bytes_come_at_a_time_and_30_in_all(world, 
 
 @pytest.mark.parametrize("source, again", [("resume", False), ("compact", True), ("clear", True)])
 def test_nothing_is_said_twice_until_the_context_is_lost(world, session, source, again):
-    id = remember(world, RESET, type="fact", files=["src/money.py"])
+    id = remember(world, RESET, type="decision", files=["src/money.py"])
     assert ids_in(session.start().prompt("ECONNRESET")) == [id]
     assert session.prompt("ECONNRESET") + session.read("src/money.py") + session.ran("x", error="ECONNRESET") == ""
     assert bool(session.start(source).read("src/money.py")) == again
@@ -297,7 +297,7 @@ def test_a_subagent_and_another_session_have_their_own_counts(world, session):
 
 
 def test_tools_that_run_side_by_side_say_it_once(world, session):
-    id = remember(world, CENTS, type="fact", files=["src/money.py"])
+    id = remember(world, CENTS, type="decision", files=["src/money.py"])
     session.start()
     with ThreadPoolExecutor(4) as pool:
         said = list(pool.map(session.read, ["src/money.py"] * 4))

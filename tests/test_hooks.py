@@ -15,25 +15,44 @@ from support import ROOT, block, days_ago
 import vardemem
 
 
-def test_the_worst_split_still_delivers_every_line_within_the_hosts_cap(world):
+def delivered_lines(parts):
+    assert all(len(part.encode()) <= 10_000 and "replaces any earlier" in part for part in parts)
+    return [line for part in parts for line in part.split("\n")[1:] if "(continued)" not in line]
+
+
+def test_three_hooks_deliver_a_full_page_whole_and_one_a_subagents_rules(world):
     world.diary(400, "{} " + "记忆" * 99)
-    for at in range(8):
-        world.rule_file(str(at), "---\ngrade: mandatory\n---\n" + f"{at}" * (3300 + at * 100))
+    for at in range(40):
+        world.rule_file(str(at), f"Rule {at} " + "word " * 75)
     session = Session(world)
     for source in ("startup", "resume", "clear", "compact"):
         parts = session.fire("SessionStart", source=source)
-        assert len(parts) >= 3
-        assert all(len(part.encode()) <= 10_000 and "replaces any earlier" in part for part in parts)
-        assert [line for part in parts for line in part.split("\n")[1:] if "(continued)" not in line] == world.page(
-            actor="claude"
-        ).split("\n")
-    rules = [line for line in world.page().split("\n") if line.startswith("- [")]
-    assert [
-        line
-        for part in session.fire("SubagentStart", agent_id="a")
-        for line in part.split("\n")
-        if line[:2] in ("- ", "20")
-    ] == rules
+        assert len(parts) == 3
+        assert delivered_lines(parts) == world.page(actor="claude").split("\n")
+    (part,) = session.fire("SubagentStart", agent_id="a")
+    rules = [line for line in delivered_lines([part]) if line.startswith("- [")]
+    assert len(rules) > 20
+    assert f"({40 - len(rules)} more of 40 rules" in part
+
+
+def test_long_rules_that_leave_the_parts_short_make_a_smaller_page_with_its_cuts_counted(world):
+    world.diary(400, "{} " + "记忆" * 99)
+    for at in range(8):
+        world.rule_file(str(at), "---\ngrade: mandatory\n---\n" + f"{at}" * (3300 + at * 100))
+    lines = delivered_lines(Session(world).fire("SessionStart", source="startup"))
+    rules = sum(line.startswith("- [") for line in lines)
+    assert rules >= 5
+    assert any(line.startswith(f"WARNING: {8 - rules} more rules DO NOT FIT") for line in lines)
+    assert lines[-1].startswith("Search: ")
+
+
+@pytest.mark.parametrize("page_lines, hooks", [(30, 1), (40, 1), (120, 3), (240, 6)])
+def test_a_page_gets_as_few_hooks_as_hold_it(world, page_lines, hooks):
+    world.diary(400, "{} " + "记忆" * 99)
+    world.do("config", name="page_lines", value=page_lines)
+    parts = Session(world).fire("SessionStart", source="startup")
+    assert delivered_lines(parts) == world.page(actor="claude").split("\n")
+    assert (world.folder / ".claude/settings.local.json").read_text().count(" hook start") == hooks
 
 
 def test_a_session_of_one_question_leaves_nothing(world):
@@ -62,7 +81,7 @@ def test_five_stops_give_one_reminder_and_an_entry_settles_it(world, work):
     assert session.stop(stop_hook_active=True) == ""
     reminders = [session.stop() for _ in range(5)]
     assert "vardemem add - <<'EOF'" in reminders[0]
-    assert "vardemem due" in reminders[0]
+    assert "roll" not in reminders[0]  # the due lines have only imports
     assert reminders[1:] == [""] * 4
     session.shell("vardemem add 'Did the work'")
     session.fire("SessionEnd")

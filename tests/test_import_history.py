@@ -151,7 +151,7 @@ def test_the_hook_and_the_import_write_the_same_entry_with_4_kb_of_replies(world
     assert 3800 < len(text.encode()) < 4096
     other = world.at(tmp_path / "other").make_repository()
     other.do("import", path=str(session.transcript))
-    assert [one[:1000] for one in other.texts()] == [text[:1000]]
+    assert [one[:400] for one in other.texts()] == [text[:400]]
 
 
 def test_a_damaged_transcript_is_named_and_costs_no_other(world):

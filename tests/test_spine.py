@@ -154,7 +154,7 @@ def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(wo
         )
     world.do("context set", context="The project. " * 500)
     world.do("task update", id="TASK-030", priority="critical")
-    world.add("The new entry", importance=5)
+    world.add("The new entry", importance=5, actor="Sam")
     page = world.page()
     lines = page.split("\n")
     assert len(lines) == 120
@@ -173,7 +173,7 @@ def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(wo
         assert f"({total - sum(line.startswith(start) for line in lines)} {more}" in page
 
 
-@pytest.mark.parametrize("lines", [60, 120, 300])
+@pytest.mark.parametrize("lines", [30, 40, 60, 120, 300])
 def test_the_setting_scales_a_page_whose_every_section_is_full(world, lines):
     world.diary(400, "{} " + "记忆" * 200)
     world.do("config", name="page_lines", value=lines)

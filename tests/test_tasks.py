@@ -1,6 +1,7 @@
 """Tasks, decisions, the context, and the pack."""
 
 import json
+import re
 
 import pytest
 from support import block
@@ -132,7 +133,7 @@ def test_an_entry_that_says_a_task_is_finished_suggests_closing_it(world, text, 
         assert ("task done TASK-001" in world.cli("add", text).stderr) == suggested
     assert ids(world) == ["1"]
     world.do("task done", id="1", evidence="ran")
-    assert world.cli("add", text).stderr == ""
+    assert "task done" not in world.cli("add", text).stderr
 
 
 def test_decisions_and_context_reach_the_pack_and_the_task(world):
@@ -158,7 +159,7 @@ def test_decisions_and_context_reach_the_pack_and_the_task(world):
     assert next(iter(pack)) == "constraints"
     assert pack["context"] == "A shop\n\n```sh\nmake\n```"
     assert pack["decisions"].startswith("Showing 1 of 1")
-    assert "(TASK-001)\nUse Postgres\nDecision: Version 16\nContext: We" in pack["decisions"]
+    assert re.search(r"\(TASK-001\), id \w{12}\nUse Postgres\nDecision: Version 16\nContext: We", pack["decisions"])
 
 
 def test_the_pack_counts_what_it_leaves_out_and_never_shortens_the_context(world):

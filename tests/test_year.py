@@ -1,12 +1,14 @@
 """A simulated year through the hooks: two agents, updates, corrections, rules, skipped summaries and killed sessions.
 
-Run with -s to read the pages of one week, one month and one year.
+Run with -s to read the pages of one week, one month and one year, and what the memory costs a session.
 """
 
 import datetime
 import json
 import random
+import re
 import subprocess
+from statistics import mean
 
 from support import ROOT, block
 
@@ -18,6 +20,7 @@ WORK = [json.loads(line)["text"] for line in (ROOT / "examples/diary.jsonl").rea
 class Agent:
     def __init__(self, world, host, id, pid):
         self.world, self.host, self.id, self.pid = world, host, id, pid
+        self.bytes = self.turns = 0  # that the memory costs it
         self.transcript = world.home / "transcripts" / id
         self.transcript.parent.mkdir(exist_ok=True)
 
@@ -31,9 +34,16 @@ class Agent:
         return vardemem.OPERATIONS[operation].run(self.call(), given)
 
     def hook(self, event, part=1):
-        options = {"part": f"{part}/5", "pid": str(self.pid)}
+        options = {"part": f"{part}/3", "pid": str(self.pid)}
         output = vardemem.Hook(self.call(), event, {"transcript_path": str(self.transcript)}, options).run()
-        return output.get("hookSpecificOutput", {}).get("additionalContext", "")
+        text = output.get("hookSpecificOutput", {}).get("additionalContext", "") or output.get("reason", "")
+        self.bytes += len(text.encode())
+        return text
+
+    def start(self):
+        page = self.hook("start")
+        count = int(re.search(r"part 1 of (\d)", page)[1])
+        return "\n".join([page, *(self.hook("start", part) for part in range(2, count + 1))])
 
     def act(self, part):
         moment = datetime.datetime.fromtimestamp(self.call().clock() / 10**6, datetime.timezone.utc)
@@ -50,28 +60,43 @@ class Agent:
 
     def work(self, generator, text):
         """Edit a file, then record it in one of the ways that agents do, or fail to."""
-        self.act({"type": "tool_use", "name": "Edit", "input": {"file_path": f"src/{text.split()[-1].strip('.')}.py"}})
+        self.act({"type": "tool_use", "name": "Edit", "input": {"file_path": f"src/{text.split()[1]}.py"}})
         way, tasks = generator.random(), self.do("task list")["tasks"]
         if way < 0.25:
             finished = [{"id": task["id"], "status": "done", "evidence": "pytest"} for task in tasks[5:6]]
             update = {
                 "changelog_append": text,
-                "current_state": f"Last: {text}",
+                "current_state": f"Last: {text.splitlines()[0]}",
                 "new_tasks": [generator.choice(WORK)[:60]],
             }
             self.act({"type": "text", "text": "Done.\n" + block(**update, tasks=finished)})
-        elif way < 0.7:
+        elif way < 0.6:
+            self.turns += 1
             self.do("add", text=text, type="decision" if way < 0.28 else "note")
         else:
             self.act({"type": "text", "text": f"I have finished this: {text}"})
-        if self.hook("stop") and way < 0.9:
+        reminder = self.hook("stop")
+        assert len(reminder.encode()) <= 6000
+        if reminder and way < 0.9:
+            self.turns += 1
             self.do("add", text=text)
-        for line in self.do("due")["due"][:3] if generator.random() < 0.3 else ():
-            self.do("roll", text=f"Summary of {line['range']}", **line)
+            asked = re.findall(r"(?m)^(\S+) (\w{8}) YOUR SUMMARY$", reminder)
+            assert len(asked) <= 2
+            for span, version in asked:
+                self.do("roll", range=span, version=version, text=f"Summary of {span}")
+                self.world.summed_up.append(span)
+
+
+def check_page(page, plan, summed_up):
+    assert "Never deploy" in page
+    assert plan in page
+    for first, last, text in re.findall(r"(?m)^(\S{10})\.\.(\S{10}) \(\d+ days\) ~ (.*)", page):
+        if any(first <= span[:10] and span[-10:] <= last for span in summed_up):
+            assert re.fullmatch(r"(Summary of \S+ ?)+(\(\+\d+ days?\))?", text), text
 
 
 def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world):
-    generator, sessions = random.Random(6), []
+    generator, sessions, plan, world.summed_up = random.Random(6), [], "", []
     with subprocess.Popen(["true"]) as gone:
         world.rule("Never deploy on a Friday", importance="mandatory")
     world.do("context set", context="Tideline, a booking service for a small ferry line")
@@ -82,9 +107,11 @@ def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world
             fact = world.add(f"The staging database listens on port {5000 + day}", supersedes=fact)
         for number in range(generator.randint(1, 3)):
             agent = Agent(world, generator.choice(["claude", "codex"]), f"{day}-{number}", gone.pid)
-            sessions.append(agent.id)
-            assert "Never deploy" in agent.hook("start")
-            agent.work(generator, generator.choice(WORK))
+            sessions.append(agent)
+            check_page(agent.start(), plan, world.summed_up)
+            plan = f"Next, take step {agent.id}."
+            details = " ".join(generator.choices(WORK, k=generator.choice([0, 2, 5, 80])))
+            agent.work(generator, f"{generator.choice(WORK)}\n{details} {plan}")
             if generator.random() < 0.9:
                 agent.hook("end")
         if day in (7, 30, 365):
@@ -95,9 +122,13 @@ def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world
             assert page.count("\n") < 120
             assert page.startswith(vardemem.RULES_HEADING)
             assert "WARNING" not in page
+            assert f"port {5000 + day // 30 * 30}" in page
             assert ("port 5000" in page) == (day == 7)
             assert world.found("staging port 5000")[0].endswith(str(5000 + day // 30 * 30))
     diary = [record for record in world.do("export")["records"] if record["type"] in ("note", "decision")]
-    assert sorted(record["session"] for record in diary) == sorted(sessions)
+    assert sorted(record["session"] for record in diary) == sorted(agent.id for agent in sessions)
     assert sum("automatic" in record for record in diary) > 50
-    assert len(world.do("due")["due"]) < 10
+    assert len(world.summed_up) > 100
+    print(
+        f"A session: {mean(one.bytes for one in sessions):,.0f} bytes, {mean(one.turns for one in sessions):.2f} turns"
+    )

@@ -44,7 +44,7 @@ class Bench:
         )
 
     def run(self, command, text=""):
-        """Seconds, and peak memory in MB."""
+        """Seconds, and peak memory in MB. The processor time is left in `used`."""
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
             given.write(text.encode())
             given.seek(0)
@@ -54,6 +54,7 @@ class Bench:
             )
             _, process.returncode, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
+            self.used = usage.ru_utime + usage.ru_stime
             errors.seek(0)
             assert not process.returncode, (command, errors.read())
         return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
@@ -64,18 +65,38 @@ class Bench:
     def note(self):
         return self.vardemem("add", stores.sentence(self.random))
 
+    def write(self):
+        """On one of the last weeks' days, since a single day would grow past any real one."""
+        self.run([*self.note(), f"--date={self.random.randrange(28)}d"])
+
     def ratio(self, job, write_first):
         times, bare, memory = [], [], 0
         for _ in range(self.runs + 1):
             command = job()
             if write_first:
-                self.run([*self.note(), f"--date={self.random.randrange(7)}d"])  # one day would grow past any real one
+                self.write()
             bare.append(self.run([self.python, "-c", "pass"])[0])
             seconds, peak = self.run(*command)
             times.append(seconds)
             memory = peak
         self.bare = median(bare)
         return median(one / other for one, other in zip(times[1:], bare[1:])), memory
+
+    def all_hooks(self, event, write_first):
+        """The processor time of all of an event's hooks together."""
+        hooks = json.loads((self.folder / ".claude/settings.local.json").read_text())["hooks"][event][0]["hooks"]
+        ratios = []
+        for _ in range(self.runs + 1):
+            self.first_part()
+            if write_first:
+                self.write()
+            self.run([self.python, "-c", "pass"])
+            bare, used = self.used, 0
+            for index in range(len(hooks)):
+                self.run(*self.hook(event, index, session_id=self.session))
+                used += self.used
+            ratios.append(used / bare)
+        return median(ratios[1:])
 
     def fill(self, days, entries, sentences, tasks, rules, shared):
         source = str(self.folder / "diary.jsonl")
@@ -206,6 +227,10 @@ def main():
                     (repeated, _), (first, peak) = bench.ratio(job, False), bench.ratio(job, True)
                     rows.setdefault(name, {})[shape] = f"{repeated:.1f} / {first:.1f}"
                     memory = max(memory, peak * ("lone" not in name))
+            for name, event in (("all hooks of a start", "SessionStart"), ("a subagent's start", "SubagentStart")):
+                if options.only in name:
+                    repeated, first = bench.all_hooks(event, False), bench.all_hooks(event, True)
+                    rows.setdefault(f"{name}, processor time", {})[shape] = f"{repeated:.1f} / {first:.1f}"
             rows.setdefault("most memory, lone script aside (MB)", {})[shape] = f"{memory:.0f}"
             rows.setdefault("bare interpreter (ms)", {})[shape] = f"{bench.bare * 1000:.1f}"
             shutil.rmtree(bench.folder)

@@ -20,7 +20,7 @@ def project(world):
     world.load(
         [
             {"date": old, "text": f"Fixed the nightly sync\nIt died with ECONNRESET. {FIX}."},
-            {"date": old, "text": f"Money\n{WARNING}.", "type": "fact", "files": ["src/money.py"]},
+            {"date": old, "text": f"Money\n{WARNING}.", "type": "decision", "files": ["src/money.py"]},
             {"date": old, "text": f"Got the tests running\nOn QueueUnavailableError: {CURE}."},
         ]
     )

@@ -2,9 +2,11 @@
 
 import html
 import json
+import re
 import subprocess
 
-from real_hosts import BIN, Copilot, Gemini, Host, tool
+import pytest
+from real_hosts import BIN, Copilot, Gemini, Host, put, tool
 from support import ROOT, block, days_ago, use_route
 
 import vardemem
@@ -199,18 +201,35 @@ def test_the_plugin_validates_and_delivers_once_even_beside_an_install(world, cl
     ]
 
 
-def test_summarize_through_the_real_claude_leaves_no_entry_of_its_own(world, claude):
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_summarize_through_a_real_host_needs_no_route_and_leaves_no_entry_of_its_own(world, request, name):
+    host = request.getfixturevalue(name)
     world.diary(400, "Tuned the parser, step {}")
-    world.cli("install", "--global")
-    route = json.loads((ROOT / "examples/routes.json").read_text())["routes"][0]
-    route.update(command=[str(BIN / "claude"), *route["command"][1:]], env=list(claude.env))
-    use_route(world, route)
-    claude.model.default, before, due = "Tuned the parser in steps", world.journal(), world.do("due")["due"]
-    result = world.json("summarize", env=claude.env)
-    assert len(result["written"]) == len(due) > 30
-    assert result["due"] == 0
+    world.cli("install", name, "--global")
+    host.model.default, before = "Tuned the parser in steps", world.journal()
+    provider = f'model_providers.mock={{name="mock",base_url="{host.model.url}/v1",wire_api="responses"}}'
+    scripted = world.home / "bin/codex"  # the route ignores the user's settings, which name the scripted model
+    put(scripted, f"#!/bin/sh\nexec {BIN}/codex \"$@\" -c model=scripted -c model_provider=mock -c '{provider}'\n")
+    scripted.chmod(0o755)
+    env = {**host.env, "PATH": f"{scripted.parent}:{BIN}:{host.env['PATH']}"}
+    assert len(world.json("summarize", "--route", name, "--limit", 6, env=env)["written"]) == 6
     assert world.journal() == before
-    assert not any("vardemem page" in request for request in claude.model.requests)
+    assert not any("vardemem" in request or "exec_command" in request for request in host.model.requests)
+
+
+def test_claude_answers_a_reminder_for_an_entry_and_two_lines_in_one_turn(world, claude):
+    for age in range(100, 0, -1):
+        world.add(f"Day {age}", date=days_ago(age))
+    world.cli("install")
+    world.do("config", name="remind", value="always")
+
+    def answer(heard):
+        form = re.findall(r"(?s)vardemem add - <<'EOF'\n[^\n]*\nEOF\nvardemem roll .*?\nEOF", heard)[-1]
+        return tool("Bash", command=form.replace("YOUR SUMMARY", "Summed up"))
+
+    edit = tool("Write", file_path=str(world.folder / "a.txt"), content="hi")
+    assert claude.ask("--allowedTools", "Write", script=[edit, "Done.", answer, "Done."])["permission_denials"] == []
+    assert (len(world.texts(days_ago(0))), world.page().count("Summed up")) == (1, 2)
 
 
 def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, codex):
