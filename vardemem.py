@@ -8,9 +8,10 @@ A store holds:
   rules/SCOPE/NAME.md    rules that a person approved
   preferences/           one user's unreviewed rules, never in a shared store
   config.json            the format and the settings
+  root-commit            the project's first commit
   local/                 the index and other things that can be thrown away
 
-In a shared store each write is a file of its own, DATE.ID.md, so that git never sees a file change.
+In a shared or synced store each write is a file of its own, DATE.ID.md, so that git never sees a file change.
 
 Invariants:
 
@@ -21,11 +22,12 @@ Invariants:
     Ranking and Search use its SQL.
   - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
   - Whatever is shortened says how much is missing, and which command shows the rest.
+  - Paths have forward slashes on every system, and are made with `join_path`, `real_path` and their like.
   - A command imports only what it uses, since start-up is most of its time.
 
 Sections, each of which uses only those before it:
 
-  Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Masking
+  Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Masking, Systems
   Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Globs, Rule files, Spine lines,
             Search text
   Index     Scanning, Indexing, The index file, Look-ups
@@ -34,7 +36,7 @@ Sections, each of which uses only those before it:
   Finding   Times in a question, Queries, Ranking, Search, Hits
   Models    Helpers, Contracts, Jobs, Delegating, Recall, Hints
   Work      The board, Readiness, Task commands, Finished work, Corrections, Decisions and context, The diary,
-            Forgetting, Setting up, Redaction, Copies
+            Forgetting, All stores, Setting up, Redaction, Copies
   Updates   Model JSON, Replies, Updates
   Hosts     Transcripts, Hosts, Automatic entries
   Exchange  Markdown sections, Markdown notes, Vem's folder, Git history, Past sessions, Versions of a note,
@@ -48,6 +50,7 @@ from __future__ import annotations
 
 import gc
 import json
+import operator
 import os
 import re
 import sys
@@ -503,8 +506,9 @@ def range_name(first: str, last: str) -> str:
 def local_time(instant: int) -> tuple[str, str]:
     """The local day and time of day of an instant."""
     moment = time.localtime(instant // SECOND)
-    offset = time.strftime("%z", moment)
-    clock = f"{time.strftime('%H:%M:%S', moment)}.{instant % SECOND:06}{offset[:3]}:{offset[3:5]}"
+    hours, minutes = divmod(abs(moment.tm_gmtoff) // 60, 60)
+    offset = f"{'-' if moment.tm_gmtoff < 0 else '+'}{hours:02}:{minutes:02}"
+    clock = f"{time.strftime('%H:%M:%S', moment)}.{instant % SECOND:06}{offset}"
     return time.strftime("%Y-%m-%d", moment), clock
 
 
@@ -531,7 +535,7 @@ def parse_time(day: str, text: str) -> str:
     try:
         instant = instant_of(f"{day}T{clock}{offset}")
         return clock + (offset or local_time(instant)[1][-6:])
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, OSError):
         raise refusal from None
 
 
@@ -1017,6 +1021,181 @@ def explain(error: Exception) -> str:
 
 
 # ======================================================================================================================
+# Systems: all that differs between Windows and the others
+# ======================================================================================================================
+
+
+WINDOWS = sys.platform == "win32"
+OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
+COMMAND_ENDING = ".cmd" if WINDOWS else ""
+
+
+def slashed(path: str) -> str:
+    """All paths in this program have forward slashes, which Windows takes too."""
+    return path.replace("\\", "/") if WINDOWS else path
+
+
+def with_slashes(function: Callable[..., str]) -> Callable[..., str]:
+    return (lambda *parts: slashed(function(*parts))) if WINDOWS else function
+
+
+join_path = with_slashes(os.path.join)
+real_path = with_slashes(os.path.realpath)
+normal_path = with_slashes(os.path.normpath)
+absolute_path = with_slashes(os.path.abspath)
+relative_path = with_slashes(os.path.relpath)
+change_time = operator.attrgetter("st_mtime_ns" if WINDOWS else "st_ctime_ns")  # there ctime is when it was made
+
+
+def posix_path(path: str) -> str:
+    """As Git Bash and Claude Code's permission rules spell it: /c/Users for C:/Users."""
+    return f"/{path[0].lower()}{path[2:]}" if WINDOWS and path[1:2] == ":" else path
+
+
+def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
+    """By a handle where that is possible, so that `stat` need not walk the whole path for each file."""
+    if WINDOWS:
+        yield from os.scandir(folder)
+        return
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield from os.scandir(handle)
+    finally:
+        os.close(handle)
+
+
+def sync_path(path: str) -> None:
+    """Put a file or folder on the disk. Windows cannot for a folder. On macOS, fsync leaves it in the drive's cache."""
+    if WINDOWS and os.path.isdir(path):
+        return
+    handle = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(handle)
+        if sys.platform == "darwin":
+            import contextlib
+            import fcntl
+
+            with contextlib.suppress(OSError):  # a network drive may not offer it
+                fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(handle)
+
+
+def rename_over(source: str, target: str) -> None:
+    """Windows refuses for as long as someone is reading the target."""
+    for _ in range(200 if WINDOWS else 0):
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(0.01)
+    os.replace(source, target)
+
+
+def try_lock(handle: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(handle, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if WINDOWS or isinstance(error, BlockingIOError):
+            return False
+        raise
+    return True
+
+
+def has_input(seconds: float) -> bool:
+    """Whether standard input can be read within some time. Windows cannot tell for a pipe, so there reading waits."""
+    import select
+
+    return WINDOWS or bool(select.select([0], [], [], max(seconds, 0))[0])
+
+
+def machine_name() -> str:
+    """Equal for processes that can see each other's ids. A host name will not do: it changes with the network."""
+    if sys.platform == "darwin":
+        return f"mac {os.stat(os.path.expanduser('~')).st_birthtime}"
+    if WINDOWS:
+        return "windows"
+    processes = real_path("/proc/self/ns/pid").rpartition("/")[2]  # a container has its own
+    if not os.path.exists("/etc/machine-id"):
+        return f"{os.uname().nodename} {processes}"
+    with open("/etc/machine-id", encoding="ascii") as file:
+        return f"{file.read().strip() or os.uname().nodename} {processes}"
+
+
+def is_running(pid: int, machine: str) -> bool | None:
+    """Whether a process is still there, or None if that cannot be told. On Windows the probe would end it."""
+    if WINDOWS or pid < 1 or machine != machine_name():
+        return None
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def end_process_tree(process: subprocess.Popen[bytes]) -> None:
+    import contextlib
+    import signal
+    import subprocess
+
+    with contextlib.suppress(OSError):
+        if not WINDOWS:
+            os.killpg(process.pid, signal.SIGKILL)
+        elif process.poll() is None:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    process.kill()
+
+
+class TimeLimit:
+    """Raises an error in whatever runs when the time is up. It works only in the main thread, and on Windows not in
+    the middle of one regular expression."""
+
+    def __init__(self, seconds: float, error: Refusal) -> None:
+        self.seconds = max(seconds, 0.001)
+        self.error = error
+
+    def give_up(self, *frame: object) -> NoReturn:
+        raise self.error
+
+    def __enter__(self) -> None:
+        import signal
+
+        self.alarm = getattr(signal, "SIGBREAK" if WINDOWS else "SIGALRM")
+        self.handler = signal.signal(self.alarm, self.give_up)
+        if WINDOWS:
+            import threading
+
+            self.timer = threading.Timer(self.seconds, signal.raise_signal, [self.alarm])
+            self.timer.start()
+        else:
+            signal.setitimer(signal.ITIMER_REAL, self.seconds)
+
+    def __exit__(self, *error: object) -> None:
+        import signal
+
+        if WINDOWS:
+            self.timer.cancel()
+            self.timer.join()
+        else:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(self.alarm, self.handler)
+
+
+def host_command(words: list[str], in_bash: bool) -> str:
+    """A command for the shell in which a host runs hooks. On Windows that is Git Bash, PowerShell or cmd."""
+    if not WINDOWS:
+        return " ".join(map(shell_word, words))
+    line = " ".join(word if shell_word(word) == word else f'"{word}"' for word in words)
+    return f"cmd /c call {line}" if line[0] == '"' and not in_bash else line
+
+
+# ======================================================================================================================
 # Entries: the journal's format, written and read
 # ======================================================================================================================
 
@@ -1323,6 +1502,7 @@ class DayFile:
 
 
 INPUT_LIMIT = 16 * 2**20
+STANDARD_INPUT = "-"  # as a path
 
 
 def read_text(path: str, errors: str = "replace") -> str:
@@ -1355,8 +1535,12 @@ def decode_input(raw: bytes, name: str) -> str:
         raise Refusal(f"{name} is not UTF-8 (at byte {error.start}). Save or send it as UTF-8.") from None
 
 
+def open_input(path: str) -> IO[bytes]:
+    return open(0, "rb", closefd=False) if path == STANDARD_INPUT else open(path, "rb")
+
+
 def read_input(path: str, name: str) -> str:
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         return decode_input(file.read(INPUT_LIMIT + 1), name)
 
 
@@ -1407,7 +1591,7 @@ def parents(folder: str) -> Iterator[str]:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+    return join_path(path, "").startswith(join_path(folder, ""))
 
 
 def is_writable(folder: str) -> bool:
@@ -1428,35 +1612,19 @@ def remove_file(path: str) -> None:
         pass
 
 
-def sync_path(path: str) -> None:
-    """Put a file or folder on the disk. On macOS, fsync alone leaves it in the drive's cache."""
-    import fcntl
-
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-        if full_sync := getattr(fcntl, "F_FULLFSYNC", 0):
-            try:
-                fcntl.fcntl(handle, full_sync)
-            except OSError:  # a network drive may not offer it
-                pass
-    finally:
-        os.close(handle)
-
-
 def replace_file(path: str, content: str, mode: int = 0o666, sync: bool = True) -> None:
     """Put a whole file in place, so that a reader sees the old one or the new. It keeps the old one's permissions."""
-    path = os.path.realpath(path)
+    path = real_path(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     scratch = f"{path}.{new_id()}.tmp"
     try:
         with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             if os.path.exists(path):
-                os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
+                os.chmod(scratch, os.stat(path).st_mode & 0o777)
             file.write(content.encode("utf-8", "surrogateescape"))
         if sync:
             sync_path(scratch)
-        os.replace(scratch, path)
+        rename_over(scratch, path)
     finally:
         remove_file(scratch)
 
@@ -1464,10 +1632,11 @@ def replace_file(path: str, content: str, mode: int = 0o666, sync: bool = True) 
 def append_file(path: str, content: str) -> None:
     """Add to a file. A write that fails is taken back. The caller holds the lock."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    handle = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    handle = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | OPEN_FLAGS, 0o666)
     length = os.fstat(handle).st_size
     try:
-        if length and os.pread(handle, 1, length - 1) != b"\n":
+        os.lseek(handle, max(length - 1, 0), os.SEEK_SET)
+        if os.read(handle, 1) not in (b"", b"\n"):
             content = "\n" + content
         rest = memoryview(content.encode())
         while rest:
@@ -1495,19 +1664,14 @@ class Lock:
         self.depth += 1
 
     def take(self) -> None:
-        import fcntl
-
         make_private_folder(os.path.dirname(self.path))
         self.handle = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         deadline = time.monotonic() + self.patience
-        while True:
-            try:
-                return fcntl.flock(self.handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    os.close(self.handle)
-                    raise Busy(f"Another process holds {self.path}. Try again when it has finished.") from None
-                time.sleep(0.001)
+        while not try_lock(self.handle):
+            if time.monotonic() > deadline:
+                os.close(self.handle)
+                raise Busy(f"Another process holds {self.path}. Try again when it has finished.")
+            time.sleep(0.001)
 
     def __exit__(self, *error: object) -> None:
         self.depth -= 1
@@ -1536,10 +1700,10 @@ def run_git(folder: str, *arguments: str, seconds: float = 10) -> str:
 
 def git_folder(top: str) -> str:
     """The git directory of a work tree, or nothing if `top` is not the top of one."""
-    path = os.path.join(top, ".git")
+    path = join_path(top, ".git")
     if os.path.isfile(path):
-        path = os.path.join(top, read_optional(path).removeprefix("gitdir: "))
-    return os.path.realpath(path) if os.path.isfile(os.path.join(path, "HEAD")) else ""
+        path = join_path(top, read_optional(path).removeprefix("gitdir: "))
+    return real_path(path) if os.path.isfile(join_path(path, "HEAD")) else ""
 
 
 def git_value(text: str) -> str:
@@ -1576,6 +1740,9 @@ def git_identity(config_files: Iterable[str], folder: str) -> list[str]:
 # ======================================================================================================================
 
 
+ROOT_COMMIT = "root-commit"  # a file in a private store, by which its project is known on another machine
+
+
 class Project:
     """A work tree or a plain folder.
 
@@ -1589,12 +1756,12 @@ class Project:
         self.git = git_folder(top)
         self.common = ""  # the git directory that all worktrees share
         if self.git:
-            self.common = os.path.normpath(os.path.join(self.git, read_optional(self.git + "/commondir")))
+            self.common = normal_path(join_path(self.git, read_optional(self.git + "/commondir")))
         self.home = self.common.removesuffix("/.git") or top  # the same for every worktree
         self.key = checksum(self.home) + checksum(self.home[::-1])
-        self.records = os.path.join(data_home, "projects")
-        self.pointer = os.path.join(self.common, "vardemem")
-        self.shared_root = os.path.join(top, ".vardemem")
+        self.records = join_path(data_home, "projects")
+        self.pointer = join_path(self.common, "vardemem")
+        self.shared_root = join_path(top, ".vardemem")
 
     def root_commit(self) -> str:
         has_refs = any(os.path.exists(f"{self.common}/{name}") for name in ("packed-refs", "reftable"))
@@ -1614,7 +1781,7 @@ class Project:
 
     def pointed_name(self) -> str:
         words = read_optional(self.pointer).split()
-        if len(words) != 3 or "/" in words[0] or not os.path.isdir(os.path.join(self.data_home, words[0])):
+        if len(words) != 3 or "/" in words[0] or not os.path.isdir(join_path(self.data_home, words[0])):
             return ""
         name, key, root = words
         if key != self.key and self.original_remains(name, key):
@@ -1651,7 +1818,7 @@ class Project:
         label = "".join(char if char.isascii() and char.isalnum() else "-" for char in os.path.basename(self.home))
         name = first_choice = f"{label[:40].strip('-') or 'project'}-{self.key[:8]}"
         count = 1
-        while os.path.exists(os.path.join(self.data_home, name, "config.json")):
+        while os.path.exists(join_path(self.data_home, name, "config.json")):
             count += 1
             name = f"{first_choice}-{count}"
         return name
@@ -1664,6 +1831,10 @@ class Project:
             replace_file(self.pointer, f"{name} {self.key} {root}\n")
         if not is_writable(self.data_home):
             return
+        known_root = f"{self.data_home}/{name}/{ROOT_COMMIT}"
+        if root not in ("none", "folder") and is_writable(known_root) and not os.path.exists(known_root):
+            replace_file(known_root, root + "\n")
+        replace_file(f"{self.records}/{name}.home", self.home + "\n")
         if root != "none" or not has_pointer:  # any new repository would match a record that has no root commit
             replace_file(f"{self.records}/{self.key}-{root}", name + "\n")
         if self.git:
@@ -1673,11 +1844,21 @@ class Project:
 
 def find_project(folder: str, data_home: str) -> Project | None:
     """The nearest folder around this one that is a git work tree, or that `init` gave a store of its own."""
-    for top in parents(os.path.realpath(folder)):
+    for top in parents(real_path(folder)):
         project = Project(top, data_home)
         if project.git or project.store_name():
             return project
     return None
+
+
+def repositories_below(folder: str) -> list[str]:
+    """Those that are one or two folders down, among the first few hundred."""
+    names = [name for name in sorted(list_folder(folder))[:300] if name[0] != "."]
+    if found := [name for name in names if os.path.exists(f"{folder}/{name}/.git")]:
+        return found
+    readable = (name for name in names[:30] if os.access(f"{folder}/{name}", os.R_OK))
+    deeper = [f"{name}/{below}" for name in readable for below in sorted(list_folder(f"{folder}/{name}"))[:100]]
+    return [name for name in deeper if os.path.exists(f"{folder}/{name}/.git")]
 
 
 def work_trees(project: Project) -> list[str]:
@@ -1685,16 +1866,16 @@ def work_trees(project: Project) -> list[str]:
     if not project.git:
         return [project.top]
     records = [f"{project.common}/worktrees/{name}" for name in sorted(list_folder(project.common + "/worktrees"))]
-    linked = [os.path.dirname(os.path.join(record, read_optional(record + "/gitdir"))) for record in records]
-    return unique(os.path.realpath(top) for top in [project.home, project.top, *linked] if git_folder(top))
+    linked = [os.path.dirname(join_path(record, read_optional(record + "/gitdir"))) for record in records]
+    return unique(real_path(top) for top in [project.home, project.top, *linked] if git_folder(top))
 
 
 def project_to_set_up(folder: str, data_home: str, home: str) -> Project:
     """What `init` and `install` act on. A repository around the whole home folder holds settings, not one project."""
     project = find_project(folder, data_home)
-    if project and project.git and not is_inside(os.path.realpath(home), project.top):
+    if project and project.git and not is_inside(real_path(home), project.top):
         return project
-    return Project(os.path.realpath(folder), data_home)
+    return Project(real_path(folder), data_home)
 
 
 # ======================================================================================================================
@@ -1717,6 +1898,7 @@ SETTINGS = {
     "hints": Setting(
         "on", ("on", "off"), "whether entries come unasked at a prompt, a file or an error; rules always do"
     ),
+    "sync": Setting("off", ("on", "off"), "whether other machines write to copies of this private store"),
 }
 CONFLICT = r"(?ms)^<<<<<<< [^\n]*\n(.*?)(?:^\|{7}.*?)?^=======\r?\n(.*?)^>>>>>>> [^\n]*"
 
@@ -1729,6 +1911,7 @@ if TYPE_CHECKING:
         remind_minutes: int
         automatic_entry: str
         hints: str
+        sync: str
 
 
 def parse_setting(name: str, value: object) -> int | str:
@@ -1745,7 +1928,7 @@ class Config:
     """What a store's config.json says. After a merge conflict, both sides count, and ours wins where they differ."""
 
     def __init__(self, root: str) -> None:
-        self.path = os.path.join(root, "config.json")
+        self.path = join_path(root, "config.json")
         text = read_exactly(self.path)
         self.has_conflict = CONFLICT_MARKERS[0] in text
         sides = [re.sub(CONFLICT, side, text) for side in (r"\2", r"\1")] if self.has_conflict else [text]
@@ -1775,24 +1958,27 @@ class Config:
 # ======================================================================================================================
 
 
+PERSONAL = "personal"  # the store whose rules apply in every project
+
+
 class Local:
     """A store's local/ folder, for what can be thrown away. It is made on demand, and keeps itself out of git."""
 
-    def __init__(self, root: str) -> None:
-        self.folder = os.path.join(root, "local")
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
 
     def path(self, name: str) -> str:
         if not os.path.exists(self.folder + "/.gitignore"):
             make_private_folder(self.folder)
             replace_file(self.folder + "/.gitignore", "*\n", sync=False)
-        return os.path.join(self.folder, name)
+        return join_path(self.folder, name)
 
     def names(self, subfolder: str) -> list[str]:
-        return [f"{subfolder}/{name}" for name in list_folder(os.path.join(self.folder, subfolder))]
+        return [f"{subfolder}/{name}" for name in list_folder(join_path(self.folder, subfolder))]
 
     def load(self, name: str) -> Data:
         try:
-            return read_object(os.path.join(self.folder, name))
+            return read_object(join_path(self.folder, name))
         except (Refusal, OSError):
             return {}
 
@@ -1805,9 +1991,13 @@ class Local:
         except OSError:
             pass
 
+    def touch(self, name: str, instant: int) -> None:
+        with open(self.path(name), "ab"):
+            os.utime(self.path(name), ns=(instant * 1000, instant * 1000))
+
     def delete(self, name: str) -> None:
         if os.access(self.folder, os.W_OK):
-            remove_file(os.path.join(self.folder, name))
+            remove_file(join_path(self.folder, name))
 
     def delete_old(self, subfolder: str, days: int) -> None:
         for name in self.names(subfolder):
@@ -1831,8 +2021,8 @@ class Store:
         self.why = why
         self.project = project
         self.from_repository = os.path.basename(root) == ".vardemem"
-        self.writes = os.path.join(writes_home(data_home), name)
-        beside = os.path.join(self.writes, os.path.basename(root))
+        self.writes = join_path(writes_home(data_home), name)
+        beside = join_path(self.writes, os.path.basename(root))
         self.pending = beside + "/pending"  # written in a sandbox
         self.copies = beside + "/copies"  # of what we wrote, if the store is shared
         in_store = [root, root + "/journal", root + "/local", root + "/local/refused"]
@@ -1842,17 +2032,23 @@ class Store:
         self.settings = self.config.settings()
         self.exists = holds_store(root, self.config)
         self.shared = self.config.values.get("shared") is True or (self.from_repository and project is not None)
-        self.private = os.path.join(data_home, name) if self.shared else root  # for what git must not see or move
-        self.preferences = os.path.join(self.private, "preferences")
-        self.rule_copies = os.path.join(self.private, "copied-rules")  # not with the others, which a sandbox can write
-        self.local = Local(root)
-        self.hook_state = Local(self.private)
+        self.private = join_path(data_home, name) if self.shared else root  # for what git must not see or move
+        self.preferences = join_path(self.private, "preferences")
+        self.rule_copies = join_path(self.private, "copied-rules")  # not with the others, which a sandbox can write
+        self.is_synced = self.settings["sync"] == "on" and not self.shared
+        self.has_file_per_write = self.shared or self.is_synced  # so that git or a sync never sees a file change
+        self.local = Local(join_path(data_home, "local", name) if self.is_synced else root + "/local")
+        self.hook_state = Local(self.private + "/local") if self.shared else self.local
+        self.personal_root = join_path(data_home, PERSONAL)
+        self.is_personal = real_path(root) == real_path(self.personal_root)
         self.warning = ""  # why this may not be the store that the user expects, and the remedy
 
     def areas(self) -> dict[str, str]:
         """The folders that the memory is read from, and what each holds."""
-        areas = {os.path.join(self.root, area): area for area in ("journal", "spine", "rules")}
-        areas.update({os.path.join(self.pending, area): area for area in ("journal", "spine")})
+        areas = {join_path(self.root, area): area for area in ("journal", "spine", "rules")}
+        if not self.is_personal:
+            areas[self.personal_root + "/rules"] = PERSONAL
+        areas.update({join_path(self.pending, area): area for area in ("journal", "spine")})
         return {**areas, self.preferences: "preferences", self.writes + "/preferences": "preferences"}
 
     def refuse_links(self, folder: str) -> None:
@@ -1866,7 +2062,7 @@ class Store:
 
 
 def holds_store(root: str, config: Config) -> bool:
-    return "format" in config.values or os.path.isdir(os.path.join(root, "journal"))
+    return "format" in config.values or os.path.isdir(join_path(root, "journal"))
 
 
 def make_store(root: str, shared: bool = False) -> None:
@@ -1881,9 +2077,9 @@ def make_store(root: str, shared: bool = False) -> None:
 
 def make_project_store(project: Project) -> str:
     """Give a project its private store, once, however many processes ask at the same moment. Returns its name."""
-    with Lock(os.path.join(project.data_home, "lock"), 30):
+    with Lock(join_path(project.data_home, "lock"), 30):
         name = project.store_name() or project.free_name()
-        make_store(os.path.join(project.data_home, name))
+        make_store(join_path(project.data_home, name))
         project.claim(name)
     return name
 
@@ -1894,12 +2090,16 @@ def find_store(named: str, folder: str, data_home: str) -> Store:
         return named_store(named, data_home)
     if project := find_project(folder, data_home):
         return project_store(project)
-    why = "this folder is in no project, so the personal store applies"
-    return Store(os.path.join(data_home, "personal"), data_home, "personal", why)
+    return personal_store(data_home, "this folder is in no project, so the personal store applies")
+
+
+def personal_store(data_home: str, why: str) -> Store:
+    return Store(join_path(data_home, PERSONAL), data_home, PERSONAL, why)
 
 
 def named_store(root: str, data_home: str) -> Store:
-    name = os.path.basename(root) if os.path.dirname(root) == os.path.realpath(data_home) else ""
+    own = (name for name in list_folder(data_home) if real_path(join_path(data_home, name)) == root)
+    name = next(own, "")
     if Config(root).values.get("shared") and (owner := find_project(root, data_home)):
         name = owner.store_name()
     store = Store(root, data_home, name or "named-" + checksum(root), "it was named by --dir or VARDEMEM_DIR")
@@ -1909,7 +2109,7 @@ def named_store(root: str, data_home: str) -> Store:
 
 
 def private_store(project: Project, name: str) -> Store:
-    root = os.path.join(project.data_home, name)
+    root = join_path(project.data_home, name)
     return Store(root, project.data_home, name, f"it is private to {project.home}", project)
 
 
@@ -1919,7 +2119,7 @@ def shared_store(project: Project, name: str) -> Store:
 
 
 def trust_record(project: Project, name: str) -> str:
-    return os.path.join(project.data_home, "trusted", name)
+    return join_path(project.data_home, "trusted", name)
 
 
 def has_shared_files(project: Project) -> bool:
@@ -2245,6 +2445,7 @@ if TYPE_CHECKING:
         """One that is in force."""
 
         unreviewed: bool
+        personal: bool  # it is from the personal store, and this is another
         path: str
 
     SomeRule = TypeVar("SomeRule", bound=RuleText)
@@ -2326,16 +2527,23 @@ def conditions(rule: RuleText) -> list[str]:
 
 
 def rule_rank(rule: Rule) -> int:
-    """The order of delivery: pinned first, then by grade, then by scope, then reviewed before unreviewed."""
+    """The order of delivery: pinned first, then by grade, the project's before personal ones, then by scope, then
+    reviewed before unreviewed."""
     scope = SCOPES.index(rule["scope"].partition(":")[0])
-    return (0 if rule["pinned"] else 1000) + GRADES.index(rule["importance"]) * 100 + scope * 10 + rule["unreviewed"]
+    place = (not rule["pinned"], GRADES.index(rule["importance"]), rule["personal"], scope, rule["unreviewed"])
+    return int("".join(str(int(digit)) for digit in place))
 
 
-def read_rule(top: str, path: str, unreviewed: bool) -> Rule:
-    folder, slash, name = os.path.relpath(path, top).partition("/")
+def read_rule(top: str, path: str, unreviewed: bool, personal: bool) -> Rule:
+    folder, slash, name = relative_path(path, top).partition("/")
     if not slash:
         raise Refusal("it is in no scope's folder. Move it into rules/workspace/")
-    rule: Rule = {**parse_rule(folder, name, read_text(path)), "unreviewed": unreviewed, "path": path}
+    rule: Rule = {
+        **parse_rule(folder, name, read_text(path)),
+        "unreviewed": unreviewed,
+        "personal": personal,
+        "path": path,
+    }
     if not unreviewed:
         return rule
     if not rule["scope"].startswith("user:"):
@@ -2589,22 +2797,18 @@ def stamp_files(folder: str) -> dict[str, int]:
     """A number for each file in a folder, which changes whenever the file does."""
     stamps = {}
     try:
-        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except (FileNotFoundError, NotADirectoryError):  # a sandbox puts an empty file in the place of a missing rules/
-        return {}
-    try:
-        for item in os.scandir(handle):
+        for item in scan_folder(folder):
             name = item.name
             if name[0] == ".":
                 continue
             try:
                 facts = item.stat()
                 is_subfolder = facts.st_mode & 0o040000 and name == well_formed(name)
-                stamps[name] = SUBFOLDER if is_subfolder else facts.st_ctime_ns + facts.st_size
+                stamps[name] = SUBFOLDER if is_subfolder else change_time(facts) + facts.st_size
             except OSError:
                 stamps[name] = UNREADABLE
-    finally:
-        os.close(handle)
+    except (FileNotFoundError, NotADirectoryError):  # a sandbox puts an empty file in the place of a missing rules/
+        pass
     return stamps
 
 
@@ -2616,7 +2820,7 @@ def scan_store(store: Store) -> dict[str, dict[str, int]]:
     for folder in folders:
         files = scan[folder] = stamp_files(folder)
         if SUBFOLDER in files.values() and folder.count("/") < deepest:
-            folders += [os.path.join(folder, name) for name, stamp in files.items() if stamp == SUBFOLDER]
+            folders += [join_path(folder, name) for name, stamp in files.items() if stamp == SUBFOLDER]
     return scan
 
 
@@ -2765,7 +2969,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITH
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 10  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 11  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
@@ -2863,7 +3067,7 @@ class Loader:
                 by_day.setdefault(change.day, []).append(change)
         self.note_files(by_day[""])
         for change in by_day.pop(""):
-            self.load_file(os.path.join(change.folder, change.name), change.stamp is not None)
+            self.load_file(join_path(change.folder, change.name), change.stamp is not None)
         loaded = 0
         for day in sorted(by_day, reverse=True):
             self.note_files(by_day[day])
@@ -2900,7 +3104,7 @@ class Loader:
                 if area == "spine":
                     problems = self.load_summaries(path)
                 else:
-                    self.load_rule(read_rule(top, path, unreviewed=area == "preferences"))
+                    self.load_rule(read_rule(top, path, unreviewed=area == "preferences", personal=area == PERSONAL))
             except (Refusal, OSError) as error:
                 problems = [Problem(path, 0, explain(error).rstrip("."))]
         self.report(path, area, problems)
@@ -3057,7 +3261,7 @@ class IndexFile:
     def __init__(self, store: Store, progress: Progress) -> None:
         self.store = store
         self.progress = progress
-        self.path = os.path.join(store.local.folder, INDEX_NAME)
+        self.path = join_path(store.local.folder, INDEX_NAME)
         self.deadline = float("inf")
         self.complete = True  # False if indexing stopped at the deadline
 
@@ -3216,10 +3420,13 @@ class Days(Record):
         start = bisect.bisect_left(self.numbers, day_number(span[:10]))
         return range(start, bisect.bisect_right(self.numbers, day_number(span[-10:])))
 
+    def only(self, span: str) -> Days:
+        places = self.within(span)
+        return Days(*(column[places.start : places.stop] for column in self))
+
     def version(self, span: str) -> str:
         """What a summary of that span has to record, to be current."""
-        places = self.within(span)
-        return line_version(span[:10], span[-10:], self.digests[places.start : places.stop])
+        return line_version(span[:10], span[-10:], self.only(span).digests)
 
 
 class Index(IndexFile):
@@ -3240,7 +3447,7 @@ class Index(IndexFile):
         parts = path.split("/")
         spellings = ["/".join(parts[start:]) for start in range(len(parts))]
         if self.store.project:
-            spellings.append(os.path.join(self.store.project.top, path))
+            spellings.append(join_path(self.store.project.top, path))
         in_text = "'path', 'aside'" if asides else "'path'"
         query = (
             "SELECT n FROM marks WHERE kind = 'file' AND value = ?1"
@@ -3434,6 +3641,9 @@ class Index(IndexFile):
         """The last summary that was written for each version."""
         return self.last_summaries("1" if versions is None else f"version IN {sql_list(versions)}")
 
+    def has_summaries(self) -> bool:
+        return bool(self.value("SELECT 1 FROM summaries LIMIT 1"))
+
     def summaries_within(self, first: str, last: str) -> list[Summary]:
         return list(self.last_summaries("span >= ?1 AND span <= ?2 AND substr(span, -10) <= ?2", first, last).values())
 
@@ -3447,6 +3657,10 @@ class Index(IndexFile):
         rows = self.rows(f"SELECT rule FROM rules WHERE {wanted} ORDER BY rank, path", *(scopes or ()))
         rules: list[Rule] = json.loads("[" + ",".join(rule for (rule,) in rows) + "]")
         return rules
+
+    def own_rules(self) -> list[Rule]:
+        """The approved rules that are in this store."""
+        return [rule for rule in self.rules() if not (rule["unreviewed"] or rule["personal"])]
 
     def scopes(self, kind: str) -> list[str]:
         """The scopes of one kind that have rules."""
@@ -3572,7 +3786,7 @@ class Memory:
         """The store's lock. What is read from the index while it is held is current."""
         if not self._lock:
             if self.is_sandboxed(self.store.root):
-                path = os.path.join(self.store.writes, "lock")
+                path = join_path(self.store.writes, "lock")
             else:
                 path = self.store.local.path("lock") if self.store.exists else ""
             self._lock = Lock(path, self.patience)
@@ -3612,13 +3826,16 @@ class Memory:
             self.close()
 
     def path_for(self, name: str) -> str:
-        """A file that git may have seen never changes, so in a shared store each write gets its own."""
         if self.is_sandboxed(self.store.root):
             return f"{self.store.pending}/{name}.{new_id()}.md"
-        return f"{self.store.root}/{name}.{new_id()}.md" if self.store.shared else f"{self.store.root}/{name}.md"
+        return (
+            f"{self.store.root}/{name}.{new_id()}.md"
+            if self.store.has_file_per_write
+            else f"{self.store.root}/{name}.md"
+        )
 
     def add_to(self, path: str, content: str) -> None:
-        if is_inside(path, self.store.pending) or self.store.shared:
+        if is_inside(path, self.store.pending) or self.store.has_file_per_write:
             replace_file(path, content, sync=False)
             self.keep_copy(path, content)
         else:
@@ -3674,27 +3891,8 @@ class RunningSession(Record):
     machine: str
 
 
-def machine_name() -> str:
-    """Equal for processes that can see each other's ids. A host name will not do: it changes with the network."""
-    if sys.platform == "darwin":
-        return f"mac {os.stat(os.path.expanduser('~')).st_birthtime}"
-    processes = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]  # a container has its own
-    return f"{read_optional('/etc/machine-id') or os.uname().nodename} {processes}"
-
-
-def is_running(pid: int, machine: str) -> bool | None:
-    """Whether a process is still there, or None if that cannot be told from here."""
-    if pid < 1 or machine != machine_name():
-        return None
-    try:
-        os.kill(pid, 0)
-    except (OSError, OverflowError):
-        return False
-    return True
-
-
 def session_path(data_home: str, host: str, session: str) -> str:
-    return os.path.join(data_home, "sessions", checksum(host), checksum(session))
+    return join_path(data_home, "sessions", checksum(host), checksum(session))
 
 
 def read_session(path: str) -> RunningSession | None:
@@ -3708,7 +3906,7 @@ def read_session(path: str) -> RunningSession | None:
 def likeliest_session(data_home: str, host: str, folder: str) -> RunningSession | None:
     """For a shell that is not told its session: the host's session that began nearest above it, or else any."""
     records = os.path.dirname(session_path(data_home, host, ""))
-    sessions = filter(None, (read_session(os.path.join(records, name)) for name in list_folder(records)))
+    sessions = filter(None, (read_session(join_path(records, name)) for name in list_folder(records)))
     running = [session for session in sessions if is_running(session.pid, session.machine)]
     return max(running, key=lambda session: (is_inside(folder, session.folder), len(session.folder)), default=None)
 
@@ -3722,6 +3920,8 @@ class Call:
     """What a surface knows about one request. Operations learn of the outside world only from this."""
 
     named = ""  # the store that the user named
+    personal = False  # the user named the personal store
+    delivers = True  # whether rules that it is given reach an agent
     host = ""  # the agent's program, if this is its shell, hook or tool
     session = ""
     follows_session = True  # whether to use the store that the session got its page from, wherever we stand
@@ -3732,11 +3932,11 @@ class Call:
     changed_files: Callable[[Call], list[str]] | None = None  # gives what the session changed since its last entry
 
     def __init__(self, folder: str, home: str, environ: Mapping[str, str], clock: Callable[[], int]) -> None:
-        self.folder = folder
-        self.home = home
+        self.folder = slashed(folder)
+        self.home = slashed(home)
         self.environ = environ
         self.clock = clock
-        self.data_home = os.path.join(self.user_folder("XDG_DATA_HOME", ".local/share"), "vardemem")
+        self.data_home = join_path(self.user_folder("XDG_DATA_HOME", ".local/share"), "vardemem")
         self.config_home = self.user_folder("XDG_CONFIG_HOME", ".config")
         self.names: dict[str, str] = {}  # the actor, and the current name in each scope
         self.begin()
@@ -3755,14 +3955,21 @@ class Call:
         call.begin()
         return call
 
+    def as_personal(self) -> Call:
+        """The same request, to the personal store."""
+        call = self.again()
+        call.personal = True
+        call.notices = self.notices
+        return call
+
     def user_folder(self, variable: str, default: str) -> str:
         path = self.environ.get(variable, "")
-        return path if os.path.isabs(path) else os.path.join(self.home, default)
+        return slashed(path) if os.path.isabs(path) else join_path(self.home, default)
 
     def path(self, text: str) -> str:
         """A path as the user gave it, who may have had no shell to expand the tilde."""
-        expanded = self.home + text[1:] if text.partition("/")[0] == "~" else text
-        return os.path.realpath(os.path.join(self.folder, expanded))
+        expanded = self.home + text[1:] if slashed(text).partition("/")[0] == "~" else text
+        return real_path(join_path(self.folder, expanded))
 
     def notify(self, notice: str) -> None:
         if notice not in self.notices:
@@ -3783,13 +3990,13 @@ class Call:
     def project_paths(self, given: Iterable[str]) -> list[str]:
         """Paths as the user gave them, relative to the project. One that exists only from its top is taken so."""
         project = self.project
-        top = project.top if project else os.path.realpath(self.folder)
+        top = project.top if project else real_path(self.folder)
         paths = []
         for text in given:
-            path = os.path.normpath(os.path.join(self.path(os.path.dirname(text)), os.path.basename(text)))
-            if not os.path.lexists(path) and (os.path.lexists(os.path.join(top, text)) or not is_inside(path, top)):
-                path = os.path.normpath(os.path.join(top, text))
-            paths.append(os.path.relpath(path, top) if is_inside(path, top) else path)
+            path = normal_path(join_path(self.path(os.path.dirname(text)), os.path.basename(text)))
+            if not os.path.lexists(path) and (os.path.lexists(join_path(top, text)) or not is_inside(path, top)):
+                path = normal_path(join_path(top, text))
+            paths.append(relative_path(path, top) if is_inside(path, top) else path)
         return unique(paths)
 
     @property
@@ -3809,6 +4016,8 @@ class Call:
         return likeliest_session(self.data_home, self.host, self.folder)
 
     def find_store(self) -> Store:
+        if self.personal:
+            return personal_store(self.data_home, "--global names the personal store")
         session = self.running_session()
         if session and (self.session or is_inside(self.folder, session.folder)) and os.path.isdir(session.folder):
             return find_store(self.named or session.named, session.folder, self.data_home)
@@ -3825,7 +4034,7 @@ class Call:
         if "user" in self.names:
             return [self.names["user"]]
         if not self._users:
-            login = self.environ.get("USER") or self.environ.get("LOGNAME") or "user"
+            login = next(filter(None, map(self.environ.get, ("USER", "LOGNAME", "USERNAME"))), "user")
             self._users = git_identity(self.git_config_files(), self.folder) or [login]
         return self._users
 
@@ -3861,14 +4070,16 @@ def is_yes(answer: str) -> bool:
 
 def surprising_place(call: Call) -> str:
     """Where a write has gone, if that is not where the writer would look for it."""
+    if call.personal:
+        return ""
     store = call.store
     session = call.running_session()
     went = f"This went to {store.root}, because {store.why}."
-    if session and os.path.realpath(session.store) != os.path.realpath(store.root):
+    if session and real_path(session.store) != real_path(store.root):
         return f"{went} The session's page came from {session.store}."
     if store.warning and not session:
         return f"{went} {store.warning}"
-    is_catch_all = not store.project or is_inside(os.path.realpath(call.home), store.project.top)
+    is_catch_all = not store.project or is_inside(real_path(call.home), store.project.top)
     if is_catch_all and not (call.named or session):
         return f"{went} To give this folder its own: {call.command} init"
     return ""
@@ -3911,7 +4122,7 @@ def add_session_files(call: Call, entries: Sequence[Entry]) -> None:
     work = [
         entry for entry in entries if entry.type in DIARY_TYPES and entry.day in ("", call.today) and not entry.time
     ]
-    if call.changed_files and work:
+    if call.changed_files and work and not call.personal:
         files = call.changed_files(call)
         for entry in work:
             entry.add_files(files)
@@ -4072,6 +4283,7 @@ if TYPE_CHECKING:
         path: str
         duplicate: str  # what the thing with this id is, if nothing new was stored
         revoke: str
+        candidate: str
         replaces: int
 
 
@@ -4136,9 +4348,12 @@ class StandIns:
         self.days = days
         self.saved = as_object(memory.store.local.load(STAND_INS).get(f"lines {SCHEMA_VERSION}"))
         self.used: dict[str, str] = {}
+        self.any_written = memory.index.has_summaries()
 
     def from_parts(self, line: SpineLine) -> str:
         """The widest summaries of its parts, and a count of the days that they leave out."""
+        if not self.any_written:
+            return ""
         days = self.days
         summaries = self.memory.index.summaries_within(line["first"], line["last"])
         current = [one for one in summaries if one.text and one.version == days.version(one.span)]
@@ -4171,9 +4386,11 @@ def spine_budget(page_lines: int) -> int:
     return max(min(page_lines * 2 // 3, page_lines - 20), LEAST_BUDGET)
 
 
-def build_spine(memory: Memory, budget: int = 0) -> list[SpineLine]:
-    """The lines, oldest first. The budget is the page's unless one is given."""
+def build_spine(memory: Memory, budget: int = 0, span: str = "") -> list[SpineLine]:
+    """The lines, oldest first. The budget and the days are the page's unless they are given."""
     days = memory.index.days()
+    if span:
+        days = days.only(span)
     slices = cover(days.numbers, budget or spine_budget(memory.store.settings["page_lines"]))
     lines: list[SpineLine] = []
     for start, end in slices:
@@ -4191,7 +4408,7 @@ def build_spine(memory: Memory, budget: int = 0) -> list[SpineLine]:
             line.update({"text": day_lines[days.numbers[start]], "written": True})
         else:
             line.update({"text": stand_ins.from_parts(line) or stand_ins.from_headlines(start, end), "written": False})
-    if not budget:
+    if not (budget or span):
         stand_ins.save()
     return lines
 
@@ -4207,16 +4424,23 @@ def show_line(line: SpineLine) -> str:
 
 def show_spine(call: Call, data: dict[str, list[SpineLine]]) -> str:
     if not data["lines"]:
-        call.notify(f"Nothing is recorded yet. Start with: {call.command} add 'what happened'")
+        call.notify(f"Nothing is recorded there yet. Start with: {call.command} add 'what happened'")
     elif not all(line["written"] for line in data["lines"]):
         call.notify(f"A line marked ~ has no summary of its own yet. To write one: {call.command} due")
     return "\n".join(map(show_line, data["lines"]))
 
 
-@operation("read", READS, show_spine, Param("--budget", "the most lines to use (12 or more)", "int"))
-def read_spine(call: Call, budget: int | None = None) -> dict[str, list[SpineLine]]:
+@operation(
+    "read",
+    READS,
+    show_spine,
+    Param("range?", "only these days, as A..B"),
+    Param("--budget", "the most lines to use (12 or more)", "int"),
+)
+def read_spine(call: Call, range: str = "", budget: int | None = None) -> dict[str, list[SpineLine]]:
     """The spine: the whole history in a few lines, oldest first."""
-    return {"lines": build_spine(call.memory, 0 if budget is None else at_least(budget, LEAST_BUDGET, "budget"))}
+    span = range and range_name(*parse_range(spell_out_days(range, call.today)))
+    return {"lines": build_spine(call.memory, 0 if budget is None else at_least(budget, LEAST_BUDGET, "budget"), span)}
 
 
 def due_lines(memory: Memory) -> list[SpineLine]:
@@ -4447,6 +4671,12 @@ class Work(Record):
     files: Sequence[str] = ()
 
 
+def without_repeats(rules: list[Rule]) -> list[Rule]:
+    """A preference that has been approved for every project is given once."""
+    personal = {text_key(rule["body"]) for rule in rules if rule["personal"] and not conditions(rule)}
+    return [rule for rule in rules if not (rule["unreviewed"] and text_key(rule["body"]) in personal)]
+
+
 def current_rules(call: Call, work: Work) -> Applying:
     """A rule's tag may be given, or be named by the work's description or one of its paths."""
     given = set(map(name_key, work.tags))
@@ -4458,7 +4688,7 @@ def current_rules(call: Call, work: Work) -> Applying:
 
     rules: list[Rule] = []
     others: list[Rule] = []
-    for rule in call.memory.index.rules([*current_scopes(call), *work.objects]):
+    for rule in without_repeats(call.memory.index.rules([*current_scopes(call), *work.objects])):
         has_file = any(glob_matches(glob, path) for glob in rule["paths"] for path in work.files)
         if rule["pinned"] or not conditions(rule) or has_file or any(map(is_wanted, rule["tags"])):
             rules.append(rule)
@@ -4510,10 +4740,27 @@ def fit_constraints(applying: Applying, budget: Budget) -> Constraints:
     return constraints_of(applying, fitting)
 
 
+def delivery_times(call: Call, personal: bool) -> Local:
+    """A personal rule's are kept with it, whichever project it came to."""
+    try:
+        return call.as_personal().store.local if personal else call.store.local
+    except Refusal:  # its settings are broken
+        return call.store.local
+
+
 def note_delivery(call: Call, constraints: Constraints) -> None:
-    if constraints["rows"] and call.store.exists:
-        day, clock = local_time(call.clock())
-        call.store.local.save(DELIVERED, {rule["id"]: f"{day} {clock[:5]}" for rule in constraints["rows"]})
+    """Each time goes with the wording, since a new one has not been delivered yet."""
+    day, clock = local_time(call.clock())
+    for personal in {rule["personal"] for rule in constraints["rows"] if call.delivers}:
+        rules = [rule for rule in constraints["rows"] if rule["personal"] == personal]
+        if personal or call.store.exists:
+            times = {rule["id"]: f"{day} {clock[:5]} {checksum(rule['body'])}" for rule in rules}
+            delivery_times(call, personal).save(DELIVERED, times)
+
+
+def last_delivery(rule: Rule, times: Mapping[str, object]) -> str:
+    noted = str(times.get(rule["id"], "never"))
+    return noted[:16] if noted[17:] in ("", checksum(rule["body"])) else "never"
 
 
 def announcement_key(rule: RuleText) -> str:
@@ -4553,7 +4800,7 @@ def show_constraints(call: Call, constraints: Constraints) -> list[str]:
 
 def broken_rules(memory: Memory) -> list[str]:
     """One warning that names the rule files that cannot be read, if there are any."""
-    broken = memory.index.problems("rules", "preferences")
+    broken = memory.index.problems("rules", "preferences", PERSONAL)
     if not broken:
         return []
     warning = f"A rule file cannot be read, so it is not in force. {clip(broken[0], 500)}."
@@ -4595,6 +4842,7 @@ if TYPE_CHECKING:
         date: str
         actor: str
         confidence: float | None
+        personal: bool
 
     class ListedRule(Rule):
         delivered: str
@@ -4623,12 +4871,18 @@ def make_rule(call: Call, old: Mapping[str, object], changes: Mapping[str, objec
     return rule
 
 
+def new_rule(call: Call, given: Mapping[str, object]) -> RuleText:
+    """A preference is the current user's. The personal store has only one, whose name may differ by project."""
+    is_users = str(given.get("kind")).lower() == "preference" and not call.personal
+    return make_rule(call, {"scope": "user" if is_users else "workspace"}, given)
+
+
 def candidate_of(entry: Entry) -> Candidate:
     """A proposal as a rule. An imported one may hold anything, so a setting of the wrong type gets the default."""
     data = entry.data
     lists = {name: list(map(str, as_list(data.get(name)))) for name in ("tags", "paths", "evidence", "replaces")}
     confidence = data["confidence"] if has_kind("number", data.get("confidence")) else None
-    origin = {"date": entry.day, "actor": entry.actor, "confidence": confidence}
+    origin = {"date": entry.day, "actor": entry.actor, "confidence": confidence, "personal": False}
     fields: Any = {"id": entry.id, "body": entry.text, **with_defaults(data, RULE_DEFAULTS), **lists, **origin}
     candidate: Candidate = fields
     return candidate
@@ -4637,6 +4891,21 @@ def candidate_of(entry: Entry) -> Candidate:
 def load_candidates(memory: Memory, decided_too: bool = False) -> list[Candidate]:
     entries = memory.index.find("proposal") if decided_too else memory.index.unreviewed_proposals()
     return [candidate_of(entry) for entry in entries if not entry.redacted]
+
+
+def personal_candidates(call: Call) -> list[Candidate]:
+    """Those that wait in the personal store, unless that is the one in use. A broken one costs a project nothing."""
+    if call.store.is_personal:
+        return []
+    pending = f"{writes_home(call.data_home)}/{PERSONAL}/{PERSONAL}/pending"
+    if not (os.path.isdir(call.store.personal_root) or os.path.isdir(pending)):
+        return []
+    memory = call.as_personal().memory
+    memory.hurry(call.memory.patience, call.memory.deadline)
+    try:
+        return [{**candidate, "personal": True} for candidate in memory.run(lambda: load_candidates(memory))]
+    except (Refusal, OSError):
+        return []
 
 
 def visible(call: Call, rules: Iterable[SomeRule]) -> list[SomeRule]:
@@ -4696,10 +4965,9 @@ def propose_rule(call: Call, confidence: float | None = None, evidence: Sequence
     """Propose a rule. It is a candidate, and reaches no prompt, until a person approves it."""
     if confidence is not None and not 0 <= confidence <= 1:
         raise Refusal("confidence must be from 0 to 1, such as 0.8.")
-    is_preference = given.get("kind", "").lower() == "preference"
-    rule = make_rule(call, {"scope": "user" if is_preference else "workspace"}, given)
+    rule = new_rule(call, given)
     with call.memory.locked():
-        approved = [other for other in call.memory.index.rules() if not other["unreviewed"]]
+        approved = call.memory.index.own_rules()
         if same := find_repeat(call, rule, {"rule": approved, "candidate": load_candidates(call.memory)}):
             return same
         weaker = [other["id"] for other in visible(call, approved) if repeats(other, rule) and is_stricter(rule, other)]
@@ -4722,11 +4990,11 @@ def delete_rule(store: Store, path: str) -> None:
 
 def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, object], old_path: str = "") -> str:
     """Write a rule's file under `top`, and return its path. It keeps its name unless it moves to another scope."""
-    folder = os.path.join(top, scope_folder(rule["scope"]))
+    folder = join_path(top, scope_folder(rule["scope"]))
     slug = "-".join(word for word in words_of(rule["body"])[:6] if word.isascii() and word.isalnum())[:50]
     path = old_path
     if os.path.dirname(old_path) != folder:
-        path = os.path.join(folder, f"{slug or 'rule'}-{checksum(rule['id'])}.md")
+        path = join_path(folder, f"{slug or 'rule'}-{checksum(rule['id'])}.md")
     memory.begin_write()
     if rule["paths"]:
         memory.raise_format()
@@ -4746,16 +5014,34 @@ def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, obje
     show_filed,
     Param("text", "the preference, in the user's words", "text"),
     TAGS,
+    Param("--global", "propose it for all projects", "flag"),
     Param("--user", "not allowed here", local=True),
 )
-def prefer(call: Call, text: str, tags: Sequence[str] = (), user: str = "") -> Recorded:
-    """Remember what the current user prefers. It applies at once, to that user only, marked as unreviewed."""
+def prefer(call: Call, text: str, tags: Sequence[str] = (), user: str = "", **flags: bool) -> Recorded:
+    """Remember what the current user prefers. It applies at once, to that user only."""
     if user:
         raise Misuse("rule prefer is for the current user only. Leave out user.")
     if size(text) > 500:
         raise Refusal("A preference is at most 500 bytes. Shorten it, or use: rule propose")
     settings = {"kind": "preference", "importance": "advisory", "scope": "user"}
     rule = make_rule(call, settings, {"text": one_line(text), "tags": tags})
+    preference = save_preference(call, rule)
+    if flags.get("global"):
+        preference["candidate"] = propose_everywhere(call.as_personal(), rule)
+    return preference
+
+
+def propose_everywhere(call: Call, rule: RuleText) -> str:
+    """Only as a candidate, so that what one repository tells an agent cannot reach the others."""
+    filed = call.memory.run(
+        lambda: propose_rule(call, text=rule["body"], kind="preference", importance="advisory", tags=rule["tags"])
+    )
+    if filed.get("duplicate") != "rule":
+        call.notify(f"For other projects it waits for the user: {call.own_command} rule approve {filed['id']}")
+    return filed["id"]
+
+
+def save_preference(call: Call, rule: RuleText) -> Recorded:
     memory = call.memory
     with memory.locked():
         if same := find_repeat(call, rule, {"rule": memory.index.rules()}):
@@ -4771,6 +5057,8 @@ def describe_rule(rule: RuleText, *more_marks: str) -> str:
     marks = [rule["importance"], rule["kind"], rule["scope"], *conditions(rule)]
     if rule["pinned"]:
         marks.append("pinned")
+    if rule.get("personal"):
+        marks.append("for every project")
     label = one_line(f"{rule['id']} ({', '.join([*marks, *more_marks])})")
     return f"{label}\n{indent(rule['body'], '    ')}"
 
@@ -4812,13 +5100,15 @@ def list_rules(call: Call, pending: bool = False, tags: Sequence[str] = ()) -> R
         allowed = may_see(call, rule["scope"]) or (call.ask is not None and not is_private)
         return allowed and (not wanted or not wanted.isdisjoint(rule["tags"]))
 
-    delivered = call.store.local.load(DELIVERED)
+    delivered = {personal: delivery_times(call, personal).load(DELIVERED) for personal in (False, True)}
     rules = [rule for rule in call.memory.index.rules() if is_listed(rule, rule["unreviewed"])]
     candidates = [candidate for candidate in load_candidates(call.memory) if is_listed(candidate, False)]
+    if call.ask:  # what one project's agent proposed is not shown to another's
+        candidates += [candidate for candidate in personal_candidates(call) if is_listed(candidate, False)]
     listing: RuleList = {
-        "rules": [{**rule, "delivered": delivered.get(rule["id"], "never")} for rule in rules],
+        "rules": [{**rule, "delivered": last_delivery(rule, delivered[rule["personal"]])} for rule in rules],
         "pending": len(candidates),
-        "problems": call.memory.index.problems("rules", "preferences"),
+        "problems": call.memory.index.problems("rules", "preferences", PERSONAL),
     }
     if pending:
         listing["candidates"] = candidates
@@ -4844,6 +5134,8 @@ if TYPE_CHECKING:
         buckets: list[Bucket]
         confident_rejected: list[dict[str, str]]
         decisions: list[Data]
+        more_decisions: int
+        days: list[Data]
 
 
 def show_stats(call: Call, stats: RuleStats) -> str:
@@ -4877,18 +5169,31 @@ def confident_rejections(
             yield {"id": candidate["id"], "body": candidate["body"], "reason": review.fields.get("reason", "")}
 
 
-@operation("rule stats", READS, show_stats)
-def rule_stats(call: Call) -> RuleStats:
+def verdicts_by_day(reviews: list[Entry]) -> list[Data]:
+    """How many proposals were approved and rejected on each day, and how many rules a person added."""
+    days: dict[str, Data] = {}
+    for review in reviews:
+        if (verdict := review.data.get("verdict")) in ("approved", "rejected", "added"):
+            day = days.setdefault(review.day, {"date": review.day, "approved": 0, "rejected": 0, "added": 0})
+            day[verdict] += 1
+    return [days[day] for day in sorted(days)]
+
+
+@operation("rule stats", READS, show_stats, Param("--limit", "the most decisions to give", "int"))
+def rule_stats(call: Call, limit: int = 20) -> RuleStats:
     """How often proposals were approved, by stated confidence."""
     reviews = call.memory.index.find("review", newest=True)
     decisions = {
         str(one.data.get("rule")): one for one in reviews if one.data.get("verdict") in ("approved", "rejected")
     }
     proposals = load_candidates(call.memory, decided_too=True)
+    shown = [one for one in reviews if call.ask or may_see(call, one.data.get("scope"))]
     return {
         "buckets": list(fill_buckets(proposals, decisions)),
         "confident_rejected": list(confident_rejections(call, proposals, decisions)),
-        "decisions": [one.record() for one in reviews[:20] if call.ask or may_see(call, one.data.get("scope"))],
+        "decisions": [one.record() for one in shown[: at_least(limit, 1, "limit")]],
+        "more_decisions": len(shown[limit:]),
+        "days": verdicts_by_day(reviews),
     }
 
 
@@ -4913,8 +5218,38 @@ def pick_rule(rules: list[SomeRule], id: str, what: str) -> SomeRule:
     return matches[0]
 
 
+def with_owner(action: Callable[..., Recorded]) -> Callable[..., Recorded]:
+    """Let a decision on a personal rule or candidate be made, and recorded, in the personal store."""
+
+    def decide(call: Call, id: str, **given: object) -> Recorded:
+        index = call.memory.index
+        own = [
+            *(rule["id"] for rule in index.rules() if not rule["personal"]),
+            *(one.id for one in index.find("proposal")),
+        ]
+        if any(name.startswith(id) for name in own) or not is_personal_id(call, id):
+            return action(call, id, **given)
+        owner = call.as_personal()
+        return owner.memory.run(lambda: action(owner, id, **given))
+
+    decide.__doc__ = action.__doc__
+    return decide
+
+
+def is_personal_id(call: Call, id: str) -> bool:
+    if call.store.is_personal or not call.ask:
+        return False
+    memory = call.as_personal().memory
+    known: list[RuleText] = memory.run(lambda: [*memory.index.own_rules(), *load_candidates(memory, decided_too=True)])
+    return any(rule["id"].startswith(id) or id == rule.get("path") for rule in known)
+
+
 def pick_candidate(memory: Memory, id: str) -> Candidate:
     return pick_rule(load_candidates(memory), id, "candidate")
+
+
+def pick_own_rule(memory: Memory, id: str) -> Rule:
+    return pick_rule([rule for rule in memory.index.rules() if not rule["personal"]], id, "rule")
 
 
 def review_entry(verdict: str, rule: RuleText, reason: str = "", **notes: object) -> Entry:
@@ -4939,11 +5274,12 @@ def enact(call: Call, rule: RuleText) -> Recorded:
     """Make a candidate a rule, and retire those that it replaces. The file comes first: a crash loses no rule."""
     with call.memory.locked():
         candidate = pick_candidate(call.memory, rule["id"])
-        replaced = [old for old in call.memory.index.rules() if old["id"] in candidate["replaces"]]
+        replaced = [old for old in call.memory.index.own_rules() if old["id"] in candidate["replaces"]]
         path = save_approved(call, call.store.root + "/rules", rule, replaces=len(replaced))
         original = candidate["body"] if candidate["body"] != rule["body"] else ""
         approval = review_entry("approved", rule, original=original, replaces=len(replaced))
-        write(call, [approval, *(review_entry("retired", old, f"merged into {rule['id']}") for old in replaced)])
+        reason = f"merged into {rule['id']}"
+        write(call, [approval, *(review_entry("retired", old, reason, was=without(old, "path")) for old in replaced)])
         for old in replaced:
             delete_rule(call.store, old["path"])
     return {"id": rule["id"], "path": path, "replaces": len(replaced)}
@@ -4957,6 +5293,7 @@ def describe_for_review(memory: Memory, candidate: Candidate) -> str:
 
 
 @operation("rule approve", PERSON, "Approved {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+@with_owner
 def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Approve a candidate, as it is or with other words or settings."""
     call.person("approve a rule")
@@ -4967,6 +5304,7 @@ def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
 
 
 @operation("rule reject", PERSON, "Rejected {id}.", RULE_ID, Param("-r --reason", "why", "text", required=True))
+@with_owner
 def reject_rule(call: Call, id: str, reason: str) -> Recorded:
     """Reject a candidate, with a reason."""
     call.person("reject a rule")
@@ -4990,29 +5328,86 @@ def ask_verdict(call: Call, candidate: Candidate) -> str:
         candidate["body"] = ask("New wording: ").strip() or candidate["body"]
 
 
+@with_owner
+def approve_as_shown(call: Call, id: str, candidate: Candidate) -> Recorded:
+    return enact(call, make_rule(call, candidate, {}))
+
+
 @operation("rule review", PERSON, "Approved {approved}, rejected {rejected}; {waiting} still waiting.")
 def review_rules(call: Call) -> dict[str, int]:
     """Go through the candidates, one at a time."""
     ask = call.person("review rules")
     counts = {"approved": 0, "rejected": 0}
-    for candidate in load_candidates(call.memory):
+    for candidate in load_candidates(call.memory) + personal_candidates(call):
         verdict = ask_verdict(call, candidate)
         if verdict == "a":
-            enact(call, make_rule(call, candidate, {}))
+            approve_as_shown(call, candidate["id"], candidate=candidate)
             counts["approved"] += 1
         elif verdict == "r" and (reason := ask("Why? (Leave it empty to skip.) ").strip()):
-            reject_rule(call, candidate["id"], reason)
+            reject_rule(call, candidate["id"], reason=reason)
             counts["rejected"] += 1
         elif verdict == "q":
             break
-    return {**counts, "waiting": len(load_candidates(call.memory))}
+    return {**counts, "waiting": len(load_candidates(call.memory) + personal_candidates(call))}
+
+
+def show_added_rule(call: Call, added: Recorded) -> str:
+    return show_filed(call, added) if "duplicate" in added else f"Added {added['id']}: {added['path']}"
+
+
+@operation("rule add", PERSON, show_added_rule, Param("text", "the rule", "text"), *RULE_PARAMS)
+def add_rule(call: Call, **given: object) -> Recorded:
+    """Put a rule of your own into force. With --global it applies in all of your projects."""
+    call.person("add a rule")
+    rule = new_rule(call, given)
+    with call.memory.locked():
+        if same := find_repeat(call, rule, {"rule": call.memory.index.own_rules()}):
+            return same
+        path = save_approved(call, call.store.root + "/rules", rule)
+        write(call, [review_entry("added", rule)])
+    return {"id": rule["id"], "path": path}
+
+
+def last_verdict(memory: Memory, id: str) -> tuple[Entry, list[Entry]]:
+    """The approval or rejection of a candidate, and the retirements that came with it."""
+    candidate = pick_rule(load_candidates(memory, decided_too=True), id, "candidate")
+    verdict = memory.index.latest(mark=("reviews", candidate["id"]))
+    if not verdict:
+        raise Refusal(f"{candidate['id']} is still waiting, so there is nothing to undo.")
+    of_day = memory.index.find("review", days=(verdict.day, verdict.day))
+    return verdict, [one for one in of_day if one.fields.get("reason") == f"merged into {candidate['id']}"]
+
+
+@operation("rule undo", PERSON, "{id} is a candidate again.", RULE_ID)
+@with_owner
+def undo_verdict(call: Call, id: str) -> Recorded:
+    """Take back an approval or a rejection. The rules that it had replaced come back."""
+    call.person("undo a decision")
+    with call.memory.locked():
+        verdict, retirements = last_verdict(call.memory, id)
+        id = verdict.data["rule"]
+        if not all("was" in one.data for one in retirements):
+            raise Refusal(
+                f"The settings of the rules that {id} replaced were not recorded. Use rule retire and rule add."
+            )
+        paths = [rule["path"] for rule in call.memory.index.own_rules() if rule["id"] == id]
+        for retirement in retirements:
+            save_approved(call, call.store.root + "/rules", make_rule(call, as_object(retirement.data["was"]), {}))
+        links = ["forgets:" + one.id for one in [verdict, *retirements]]
+        write(
+            call, [Entry("forget", f"Took back the decision on {id}", {"links": links, "data": {"verdict": "undone"}})]
+        )
+        for path in paths:
+            delete_rule(call.store, path)
+    return {"id": id}
 
 
 @operation("rule edit", PERSON, "Changed {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+@with_owner
 def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Change an approved rule. Editing its file does the same, but leaves no record."""
     call.person("edit a rule")
-    old = pick_rule(call.memory.index.rules(), id, "rule")
+    old = pick_own_rule(call.memory, id)
     if not changes:
         raise Misuse(f"Nothing to change. Give --text or another flag, or edit {old['path']}")
     if old["unreviewed"] and changes.keys() - {"text", "tags"}:
@@ -5027,10 +5422,11 @@ def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
 
 
 @operation("rule retire", PERSON, "Retired {id}.", RULE_ID, WHY)
+@with_owner
 def retire_rule(call: Call, id: str, reason: str = "") -> Recorded:
     """Take a rule out of force, or revoke a preference."""
     call.person("retire a rule")
-    rule = pick_rule(call.memory.index.rules(), id, "rule")
+    rule = pick_own_rule(call.memory, id)
     call.confirm("retire a rule", f"{describe_rule(rule)}\nRetire this rule?")
     with call.memory.locked():
         write(call, [review_entry("retired", rule, reason)])
@@ -5708,29 +6104,6 @@ MOST_COUNTED = 10_000
 LASTING_TYPES = ("fact", "skill", "decision", "correction")
 
 
-class TimeLimit:
-    """Raises an error in whatever runs when the time is up. It works only in the main thread."""
-
-    def __init__(self, seconds: float, error: Refusal) -> None:
-        self.seconds = max(seconds, 0.001)
-        self.error = error
-
-    def give_up(self, *frame: object) -> NoReturn:
-        raise self.error
-
-    def __enter__(self) -> None:
-        import signal
-
-        self.handler = signal.signal(signal.SIGALRM, self.give_up)
-        signal.setitimer(signal.ITIMER_REAL, self.seconds)
-
-    def __exit__(self, *error: object) -> None:
-        import signal
-
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, self.handler)
-
-
 class Matches(Record):
     rows: list[int]  # the best first
     total: int
@@ -6070,7 +6443,7 @@ def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry], seconds: 
     mentions = [
         list(filter(is_project_path, paths_in(entry.text, entry.fields.get("entities", ()))))[:20] for entry in entries
     ]
-    missing = {path for paths in mentions for path in paths if not os.path.lexists(os.path.join(top, path))}
+    missing = {path for paths in mentions for path in paths if not os.path.lexists(join_path(top, path))}
     if missing:
         try:
             listed = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=seconds)
@@ -6078,7 +6451,7 @@ def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry], seconds: 
             return
         missing -= {path for path in missing for file in listed.split("\0") if file.endswith("/" + path)}
     for fact, entry, paths in zip(facts, entries, mentions):
-        deleted = [path for path in entry.files if not os.path.lexists(os.path.join(top, path))]
+        deleted = [path for path in entry.files if not os.path.lexists(join_path(top, path))]
         if gone := unique([*filter(missing.__contains__, paths), *deleted]):
             fact["gone"] = gone
 
@@ -6146,7 +6519,7 @@ def parse_route(given: object, path: str) -> Route:
 
 def routes_path(call: Call) -> str:
     """Routes come from the user's own configuration alone: a store may have come with a stranger's repository."""
-    return os.path.join(call.config_home, "vardemem", "routes.json")
+    return join_path(call.config_home, "vardemem", "routes.json")
 
 
 def optional_route(call: Call, job: str, name: str = "") -> Route | None:
@@ -6187,9 +6560,7 @@ def wait_for_helper(
 
 def run_helper(call: Call, route: Route, prompt: str, stopped: Callable[[], bool]) -> str:
     """The one way to run a helper: no shell, an empty folder, a chosen environment, and nothing left running."""
-    import contextlib
     import shutil
-    import signal
     import subprocess
     from tempfile import TemporaryDirectory, TemporaryFile
 
@@ -6215,8 +6586,7 @@ def run_helper(call: Call, route: Route, prompt: str, stopped: Callable[[], bool
             try:
                 wait_for_helper(process, route, out, errors, stopped)
             finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                end_process_tree(process)
         answer = read_end(out, int(route.output_bytes))
         if process.returncode:
             last_words = one_line(mask(read_end(errors, 2000) or answer))[-200:]
@@ -6589,7 +6959,7 @@ def propose_lessons(call: Call, route: Route) -> Iterator[Candidate]:
 def new_merges(call: Call) -> list[list[Rule]]:
     """The groups of near-duplicates whose merging has not been proposed before."""
     asked = [set(candidate["replaces"]) for candidate in load_candidates(call.memory, decided_too=True)]
-    approved = [rule for rule in visible(call, call.memory.index.rules()) if not rule["unreviewed"]]
+    approved = visible(call, call.memory.index.own_rules())
     return [group for group in near_duplicates(approved) if {rule["id"] for rule in group} not in asked]
 
 
@@ -6756,7 +7126,7 @@ def merge_filters(call: Call, nested: Data, flags: Data) -> Data:
     show_recall,
     Param("query?", "a question in plain words; with none, the newest entries", "text"),
     *FILTER_PARAMS,
-    Param("--file --files", "favour entries about these files; with no query, list them", "list"),
+    Param("--file --files", "favour entries about these files", "list"),
     Param("--limit", "the most facts to give (default 10)", "int"),
     Param("--regex", "the query is a regular expression", "flag"),
     Param("--constraints", "give the rules that apply, first", "flag"),
@@ -7126,10 +7496,12 @@ class Board:
         return next(filter(is_open, [made] if made else self.stored(kind, "title", text_key(title))), None)
 
     def find(self, label: str, kind: str = "task") -> Task:
-        """By its id, by the id that this update gave it, or by its title."""
+        """By its id, by the id that this update gave it, by its title, or by the id of the entry that made it."""
         number = label_number(label, kind)
         task = self.renamed.get(label_key(label, kind)) or self.made.get(task_label(kind, number))
         task = task or next(iter(self.stored(kind, "number", number)), None) or self.by_title(label, kind)
+        if not task and kind == "task" and is_id(label):
+            task = next(iter(self.by_keys([label])), None)
         if not task:
             raise Refusal(f"There is no {kind} {clip(label, 60)!r}. `{kind} list` gives the ids.")
         return task
@@ -7599,7 +7971,7 @@ def open_titles(memory: Memory) -> Data:
 def suggest_closing(call: Call, text: str) -> None:
     """Point out the open tasks that a new entry calls finished."""
     sentences = [(sentence.upper(), key_words(sentence)) for sentence in finished_sentences(text)]
-    if not sentences or not os.path.exists(os.path.join(call.store.local.folder, INDEX_NAME)):
+    if not sentences or not os.path.exists(join_path(call.store.local.folder, INDEX_NAME)):
         return
     labels = []
     for label, title in open_titles(call.memory).items():
@@ -7672,7 +8044,7 @@ def point_out_resemblance(call: Call, entry: Entry) -> None:
 def point_out_repeat(call: Call, entry: Entry) -> None:
     """Of a note that its day already has. Only that day's files are read, since the index would slow `add`."""
     folder = f"{call.store.root}/journal/{entry.day[:4]}"
-    names = list_folder(folder) if call.store.shared else [entry.day + ".md"]
+    names = list_folder(folder) if call.store.has_file_per_write else [entry.day + ".md"]
     paths = [f"{folder}/{name}" for name in names if name.startswith(entry.day)]
     body = "\n".join(["", *map(quote_line, entry.text.split("\n")), CLOSER])
     pieces = "\n".join(map(read_optional, paths)).split(body)
@@ -7837,12 +8209,19 @@ def add(call: Call, text: str, type: str = "", **flags: Any) -> Recorded:
     return {"id": entry.id, "date": entry.day, "type": entry.type}
 
 
+def crossing_of(index: Index, ids: list[str], forgotten: set[str]) -> str:
+    """The id of a crossing-out that is in force against any of these."""
+    crossings = (one for id in ids if id in forgotten for one in index.find(mark=("forgets", id)))
+    return next((one.id for one in crossings if not one.is_among(forgotten)), "")
+
+
 def with_links(index: Index, entries: list[Entry]) -> list[Data]:
     """Entries as records, with what they link to and what links to them."""
     titles = {title for entry in entries for title in mentioned_titles(entry.text)}
     targets = {title: title if is_id(title) else f"[[{title}]]" for title in titles}
     if titles:
         targets.update(index.titled(titles))
+    forgotten = index.forgotten()
     records = []
     for entry in entries:
         own_title = as_object(entry.data.get("set", entry.data)).get("title", entry.id)
@@ -7851,7 +8230,11 @@ def with_links(index: Index, entries: list[Entry]) -> list[Data]:
         inward = index.linking((*RELATIONS, "supersedes", "replies_to", "mentions", "redacts", "forgets"), names)
         record = {**entry.record(), **non_empty(links=outward, linked_from=inward, written_by=entry.writes)}
         if entry.type == FORGOTTEN:
-            record.update(type=record[FORGOTTEN], forgotten=True)
+            record.update(
+                type=record[FORGOTTEN],
+                forgotten=True,
+                forgotten_by=crossing_of(index, [entry.id, *entry.writes], forgotten),
+            )
         records.append(record)
     return records
 
@@ -7961,8 +8344,8 @@ def forget_summary(call: Call, span: str, text: str) -> dict[str, str]:
 
 
 def check_forgettable(call: Call, entry: Entry) -> None:
-    if entry.type in ("review", "redaction"):
-        raise Refusal(f"{entry.id} records a person's {entry.type}, which cannot be crossed out.")
+    if entry.type == "redaction" or "verdict" in entry.data:
+        raise Refusal(f"{entry.id} records a person's decision, which cannot be crossed out. See: rule undo --help")
     if not (call.ask or may_see(call, entry.data.get("scope"))):
         raise Refusal(f"{entry.id} is about another user's rule. A person can cross it out in a terminal.")
 
@@ -7987,11 +8370,9 @@ def describe_target(call: Call, id: str) -> tuple[str, str]:
 def forget_entries(call: Call, id: str, reason: str) -> dict[str, str]:
     index = call.memory.index
     target, text = describe_target(call, id.strip().lower())
-    forgotten = index.forgotten()
     known = index.get(target)
-    if names := forgotten.intersection([target, *(known.writes if known else [])]):
-        crossing = next(one for one in index.find(mark=("forgets", min(names))) if not one.is_among(forgotten))
-        raise Refusal(f"{target} is crossed out already. To restore it: {call.command} forget {crossing.id}")
+    if earlier := crossing_of(index, [target, *(known.writes if known else [])], index.forgotten()):
+        raise Refusal(f"{target} is crossed out already. To restore it: {call.command} forget {earlier}")
     crossing = Entry("forget", text, non_empty(links=["forgets:" + target], reason=reason))
     write(call, [crossing])
     return {"id": crossing.id, "forgot": target, "text": text}
@@ -8026,6 +8407,112 @@ def forget(call: Call, range: str, reason: str = "", text: str = "") -> dict[str
 
 
 # ======================================================================================================================
+# All stores: listing those of this machine, and finding one that a project has lost
+# ======================================================================================================================
+
+
+if TYPE_CHECKING:
+
+    class ListedStore(TypedDict):
+        name: str
+        path: str
+        project: str  # its folder when it was last used here
+        shared: bool
+        bytes: int
+        days: int
+        last_day: str
+
+
+def store_names(data_home: str) -> list[str]:
+    return [name for name in sorted(list_folder(data_home)) if os.path.isfile(f"{data_home}/{name}/config.json")]
+
+
+def describe_store(name: str, root: str, project: str, shared: bool) -> ListedStore:
+    files = {area: markdown_files(f"{root}/{area}") for area in ("journal", "spine", "rules", "preferences")}
+    length = sum(os.path.getsize(f"{root}/{area}/{file}") for area in files for file in files[area])
+    days = set(filter(None, (day_of_file(os.path.basename(file)) for file in files["journal"])))
+    last = max(days, default="")
+    return {
+        "name": name,
+        "path": root,
+        "project": project,
+        "shared": shared,
+        "bytes": length,
+        "days": len(days),
+        "last_day": last,
+    }
+
+
+def show_stores(call: Call, data: dict[str, list[ListedStore]]) -> str:
+    lines = []
+    for store in data["stores"]:
+        project = store["project"] or ("(every project)" if store["name"] == PERSONAL else "(no known project)")
+        if store["project"] and not os.path.isdir(project):
+            project += " (gone)"
+        history = f"{plural(store['days'], 'day')}, the last {store['last_day']}" if store["days"] else "no entries"
+        name = "(shared)" if store["shared"] else store["name"]
+        lines.append(printable(f"{name:<28} {project}: {store['bytes'] / 1000:,.0f} KB, {history}"))
+    if lines:
+        call.notify(f"They are in {call.data_home}. To give one to this project: {call.command} init --adopt NAME")
+    return "\n".join(lines) or f"There are no stores in {call.data_home}."
+
+
+@operation("stores", LOCAL, show_stores)
+def list_stores(call: Call) -> dict[str, list[ListedStore]]:
+    """Every store on this machine, with its project, size and last day."""
+    stores = []
+    for name in store_names(call.data_home):
+        project = read_optional(f"{call.data_home}/projects/{name}.home")
+        stores.append(describe_store(name, f"{call.data_home}/{name}", project, shared=False))
+        if os.path.exists(f"{call.data_home}/trusted/{name}") and os.path.isdir(project + "/.vardemem"):
+            stores.append(describe_store(name, project + "/.vardemem", project, shared=True))
+    return {"stores": stores}
+
+
+def stores_by_root(data_home: str) -> list[tuple[str, str]]:
+    """Each root commit that is known, with the name of its store. Those of 0.1.0 are known only from the records."""
+    names = store_names(data_home)
+    records = data_home + "/projects"
+    known = [(read_optional(f"{data_home}/{name}/{ROOT_COMMIT}"), name) for name in names]
+    known += [
+        (record[17:], read_optional(f"{records}/{record}"))
+        for record in list_folder(records)
+        if is_hex(record[17:], 16)
+    ]
+    return [(root, name) for root, name in known if is_hex(root, 16) and name in names]
+
+
+def adoption_offers(call: Call) -> list[str]:
+    """If another store has this project's root commit. Forks and templates share one, so the user decides."""
+    store = call.store
+    project = store.project
+    if not project or not project.git or store.shared or store.warning:
+        return []
+    own = os.path.basename(store.root)
+    others = [(root, name) for root, name in stores_by_root(call.data_home) if name != own]
+    if not others or os.path.exists(f"{project.records}/{own}.chosen"):
+        return []
+    try:
+        ours = run_git(
+            project.top, "rev-list", "--no-walk", "--ignore-missing", *(root for root, _ in others), seconds=2
+        )
+    except Busy:
+        return []
+    names = unique(name for root, name in others if root in ours and has_memory(f"{call.data_home}/{name}"))
+    if not names:
+        return []
+    commands = " or ".join(f"`{call.own_command} init --adopt {shell_word(name)}`" for name in names[:3])
+    return [
+        f"Another store is from a repository with the same first commit. If that was this project, the user can run "
+        f"{commands}; if it was a fork or a template, `{call.own_command} init`."
+    ]
+
+
+def has_memory(root: str) -> bool:
+    return any(list_folder(f"{root}/{area}") for area in ("journal", "rules", "preferences"))
+
+
+# ======================================================================================================================
 # Setting up: making a store, and changing its settings
 # ======================================================================================================================
 
@@ -8037,7 +8524,7 @@ def copy_command(call: Call, root: str) -> str:
 def share_store(call: Call, project: Project, name: str) -> None:
     make_store(project.shared_root, shared=True)
     replace_file(trust_record(project, name), project.home + "\n")
-    private = os.path.join(call.data_home, name)
+    private = join_path(call.data_home, name)
     if list_folder(private + "/journal"):
         call.notify(
             f"Your private diary stays private. To copy it into the shared store: {copy_command(call, private)}"
@@ -8045,10 +8532,13 @@ def share_store(call: Call, project: Project, name: str) -> None:
 
 
 def adopt_store(call: Call, project: Project, name: str) -> None:
-    if name not in list_folder(call.data_home) or not os.path.isfile(f"{call.data_home}/{name}/config.json"):
-        raise Refusal(f"There is no store named {clip(name, 60)!r} in {call.data_home}. Check the name.")
-    old_root = os.path.join(call.data_home, project.store_name() or name)
+    if name == PERSONAL:
+        raise Refusal("The personal store cannot be a project's. To copy its entries: export --global | import -")
+    if name not in store_names(call.data_home):
+        raise Refusal(f"There is no store named {clip(name, 60)!r} in {call.data_home}. `stores` lists them.")
+    old_root = join_path(call.data_home, project.store_name() or name)
     project.claim(name)
+    call.notify(f"If the agent runs in a sandbox, open it to this store: {call.command} install")
     if os.path.basename(old_root) != name and list_folder(old_root + "/journal"):
         call.notify(f"What was recorded here until now is in another store. To copy it: {copy_command(call, old_root)}")
 
@@ -8069,9 +8559,13 @@ def show_init(call: Call, data: Data) -> str:
 )
 def init(call: Call, shared: bool = False, adopt: str = "") -> Data:
     """Make the store, or trust the shared one that came with the project, and say where it is."""
+    if adopt and (call.named or call.personal):
+        raise Misuse("--adopt gives a store to this project, so it cannot go with --dir, --global or VARDEMEM_DIR.")
+    if call.personal:
+        call.note_unused(non_empty(shared=shared), "The personal store is never shared.")
+        make_store(call.store.root)
+        return {"path": call.store.root, "shared": False}
     if call.named:
-        if adopt:
-            raise Misuse("--adopt gives a store to this project, so it cannot go with --dir or VARDEMEM_DIR.")
         make_store(call.named, shared)
         return {"path": call.named, "shared": named_store(call.named, call.data_home).shared}
     project = project_to_set_up(call.folder, call.data_home, call.home)
@@ -8083,6 +8577,19 @@ def init(call: Call, shared: bool = False, adopt: str = "") -> Data:
         share_store(call, project, name)
     store = project_store(project)
     return {"path": store.root, "shared": store.shared}
+
+
+def move_local(call: Call) -> None:
+    """`sync` decides where local/ is."""
+    import shutil
+
+    old = call.store.local.folder
+    call.memory.reopen()
+    new = call.store.local.folder
+    if new != old:
+        shutil.rmtree(new, ignore_errors=True)
+        make_private_folder(os.path.dirname(new))
+        shutil.move(old, new)
 
 
 def show_settings(call: Call, data: Data) -> str:
@@ -8103,6 +8610,7 @@ def configure(call: Call, name: str = "", value: str | None = None) -> Data:
         if changed.get("page_lines") in range(60):
             call.memory.raise_format()
         Config(call.store.root).save(**changed)
+    move_local(call)
     return {"settings": changed}
 
 
@@ -8185,7 +8693,7 @@ def own_folders(store: Store) -> list[str]:
 
 
 def own_files(store: Store) -> list[str]:
-    return [os.path.join(top, name) for top in own_folders(store) for name in markdown_files(top)]
+    return [join_path(top, name) for top in own_folders(store) for name in markdown_files(top)]
 
 
 def places_with(store: Store, wording: Wording) -> Iterator[str]:
@@ -8214,7 +8722,7 @@ def refused_folders(call: Call) -> list[str]:
 def purge_local(call: Call, wording: Wording) -> None:
     """Delete what the files that can be thrown away hold of an entry."""
     for folder in refused_folders(call):
-        for path in (os.path.join(folder, name) for name in list_folder(folder)):
+        for path in (join_path(folder, name) for name in list_folder(folder)):
             if wording.is_in(read_text(path)):
                 remove_file(path)
     hook_state = call.store.hook_state
@@ -8340,7 +8848,7 @@ def redact_copies(memory: Memory) -> None:
         folder = f"{memory.store.copies}/journal/{day[:4]}"
         for name in list_folder(folder):
             if name.startswith(day):
-                blot_out(os.path.join(folder, name), day, id)
+                blot_out(join_path(folder, name), day, id)
 
 
 class Missing(Record):
@@ -9075,7 +9583,7 @@ def save_refused(call: Call, reply: str) -> str:
     store = call.store
     can_use_store = store.exists and is_writable(store.local.folder)
     folder = store.local.path("refused") if can_use_store else store.writes + "/refused"
-    path = os.path.join(folder, f"{call.today}-{checksum(reply)}.txt")
+    path = join_path(folder, f"{call.today}-{checksum(reply)}.txt")
     what = "The reply"
     if len(reply) > 2 * ENTRY_LIMIT and places_to_check(reply):
         what = "The last megabyte of the reply"
@@ -9133,7 +9641,7 @@ def finalize(call: Call, reply: str = "", file: str = "", again: bool = False, d
     if file and reply:
         raise Misuse("Give the reply or --file, not both.")
     if file:
-        reply = read_input("/dev/stdin" if file == "-" else call.path(file), file)
+        reply = read_input(file if file == STANDARD_INPUT else call.path(file), file)
     try:
         blocks = update_blocks(call, reply)
         result = call.memory.run(lambda: apply_once(call, blocks, again, dry_run))  # a pipe cannot be read again
@@ -9541,7 +10049,7 @@ def host_folder(call: Call, host: str) -> str:
     """Where a host keeps the user's settings, and its own files."""
     variable, below = HOSTS[host].user_folder
     moved = call.environ.get(variable, "")
-    return os.path.join(moved, below).rstrip("/") if os.path.isabs(moved) else os.path.join(call.home, "." + host)
+    return join_path(moved, below).rstrip("/") if os.path.isabs(moved) else join_path(call.home, "." + host)
 
 
 def context_output(host: str, event: str, text: str, fired: str = "") -> HookOutput:
@@ -9601,8 +10109,8 @@ class WorkReader:
         self.top = top
         self.calls: dict[str, ToolCall] = {}  # of this turn, by id
         self.reply = Step()  # the last that no call has followed
-        places = [*(host_folder(call, host) for host in HOSTS), call.environ.get("TMPDIR") or "/tmp", "/tmp"]
-        self.elsewhere = [place for place in map(os.path.realpath, places) if not is_inside(top, place)]
+        places = [*(host_folder(call, host) for host in HOSTS), *pick(call.environ, "TMPDIR", "TEMP").values(), "/tmp"]
+        self.elsewhere = [place for place in map(real_path, filter(None, places)) if not is_inside(top, place)]
 
     def take(self, step: Step, calls: Iterable[ToolCall]) -> None:
         """`calls` are those of the step's that count."""
@@ -9638,7 +10146,7 @@ class WorkReader:
         work = self.work
         work["calls"] += sum(not call.own_command for call in self.calls.values())
         for name in unique(name for call in self.calls.values() for name in call.files if name and "\0" not in name):
-            path = os.path.realpath(os.path.join(self.top, well_formed(name)))
+            path = real_path(join_path(self.top, well_formed(name)))
             if not any(is_inside(path, place) for place in self.elsewhere):
                 add_files(work, [path.removeprefix(self.top + "/")])
         if self.reply.text.strip():
@@ -9859,7 +10367,7 @@ class FileDates:
         """A record's date and time, and what they come from."""
         if self.committed is None:
             self.committed = self.ask_git()
-        if seconds := self.committed.get(os.path.relpath(path, self.top)):
+        if seconds := self.committed.get(relative_path(path, self.top)):
             return record_moment(min(seconds, int(time.time())) * SECOND), "git"
         return last_saved(path), "the file's time"
 
@@ -10048,7 +10556,7 @@ def file_records(path: str, name: str, dates: FileDates, today: str) -> Iterable
 def is_only_an_index(path: str, content: str) -> bool:
     lines = [line for line in content.split("\n") if line.strip() and not line.startswith("#")]
     links = [re.match(r"[-* ]*\[[^]]*]\(([^):]+\.md)\)", line) for line in lines]
-    return all(link and os.path.isfile(os.path.join(os.path.dirname(path), link[1])) for link in links)
+    return all(link and os.path.isfile(join_path(os.path.dirname(path), link[1])) for link in links)
 
 
 # ======================================================================================================================
@@ -10140,7 +10648,7 @@ def vem_keys(top: str, names: list[str]) -> dict[str, str]:
     keys = {}
     for name in names:
         if re.search(r"[A-Z]-\d+\.json$", name):
-            created = re.search(r'"created_at": *"([^"]*)', read_text(os.path.join(top, name)))
+            created = re.search(r'"created_at": *"([^"]*)', read_text(join_path(top, name)))
             label = os.path.basename(name).removesuffix(".json")
             keys[label] = fingerprint("vem", label, created[1] if created else "")
     return keys
@@ -10265,14 +10773,14 @@ def transcript_paths(call: Call, trees: list[str]) -> Iterator[str]:
 
     for name, host in HOSTS.items():
         for pattern in unique(host.transcripts.format(slug=claude_slug(top)) for top in trees):
-            yield from glob.iglob(f"{glob.escape(host_folder(call, name))}/{pattern}", recursive=True)
+            yield from map(slashed, glob.iglob(f"{glob.escape(host_folder(call, name))}/{pattern}", recursive=True))
 
 
 def tree_of(call: Call, project: Project, folder: str) -> str:
     """The project's work tree that holds a folder, which may be gone by now. Another repository in it has none."""
     if not os.path.isabs(folder) or "\0" in folder:
         return ""
-    folder = os.path.realpath(folder)
+    folder = real_path(folder)
     owner = find_project(folder, call.data_home)
     if not owner or owner.home != project.home:
         return ""
@@ -10301,7 +10809,7 @@ class PastSession:
         self.read(transcript.path)
         for name in list_folder(subagents):
             if name.endswith(".jsonl"):
-                self.read(os.path.join(subagents, name))
+                self.read(join_path(subagents, name))
 
     def own_steps(self, path: str) -> Iterator[TimedStep]:
         """A fork repeats the rows of the session that it came from, with their earlier times."""
@@ -10432,10 +10940,10 @@ def walk_files(top: str) -> list[str]:
     paths: list[str] = []
     errors: list[OSError] = []
     for folder, subfolders, files in os.walk(top, onerror=errors.append):
-        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        links = [name for name in subfolders if os.path.islink(join_path(folder, name))]
         subfolders[:] = [name for name in subfolders if name[0] != "." and name != "node_modules"]
-        paths += [os.path.join(folder, name) for name in files + links if name[0] != "."]
-    return sorted(os.path.relpath(path, top) for path in paths + [error.filename for error in errors])
+        paths += [join_path(folder, name) for name in files + links if name[0] != "."]
+    return sorted(relative_path(path, top) for path in paths + [error.filename for error in errors])
 
 
 def choose_importer(path: str, today: str) -> tuple[str, list[str], Callable[[str, str], Iterable[Data]]]:
@@ -10511,7 +11019,7 @@ class Spool:
         return day, parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
 
     def project_path(self, path: str) -> str:
-        return self.call.project_paths([path])[0] if os.path.isabs(path) else os.path.normpath(path)
+        return self.call.project_paths([path])[0] if os.path.isabs(path) else normal_path(path)
 
     def parse(self, record: Data) -> Entry:
         if not (isinstance(record.get("date"), str) and isinstance(record.get("text"), str)):
@@ -10583,20 +11091,21 @@ class Spool:
             ) from None
 
     def check_lines(self, path: str) -> Iterator[Entry | None]:
-        with open(path, "rb") as file:
+        name = "Standard input" if path == STANDARD_INPUT else path
+        with open_input(path) as file:
             length = os.fstat(file.fileno()).st_size
             for number, line in enumerate(iter(lambda: file.readline(INPUT_LIMIT + 1), b""), 1):
                 try:
                     yield self.check_line(line)
                 except Refusal as error:
-                    raise Refusal(f"{path}, line {number}: {error} Nothing was imported.") from None
+                    raise Refusal(f"{name}, line {number}: {error} Nothing was imported.") from None
                 if length and not number % 5000:
                     self.call.memory.progress("Checking bytes", file.tell(), length)
 
     def check_files(self, path: str) -> None:
         top, names, records_of = choose_importer(path, self.today)
         for done, name in enumerate(names, 1):
-            file = os.path.join(top, name)
+            file = join_path(top, name)
             try:
                 if name.lower().endswith(".jsonl"):
                     raise Refusal(converter_advice(first_line(file)) or "it is JSON Lines. Import it by its own path")
@@ -10718,7 +11227,7 @@ class Import:
 
     def new_candidates(self) -> list[Entry]:
         memory = self.call.memory
-        taken = {*map(rule_identity, memory.index.rules()), *map(rule_identity, load_candidates(memory))}
+        taken = {*map(rule_identity, memory.index.own_rules()), *map(rule_identity, load_candidates(memory))}
         entries = []
         for id, rule in {rule_identity(rule): rule for rule in self.spool.rules}.items():
             entry = proposal_entry(rule)
@@ -10825,7 +11334,7 @@ def spool_sessions(call: Call, spool: Spool, path: str) -> None:
         raise Refusal("Past sessions hold private words, so they are not imported into a shared store.")
     if os.path.isdir(path):
         names = [name for name in walk_files(path) if name.endswith(".jsonl") and "subagents/" not in name]
-        spool.check_sessions([os.path.join(path, name) for name in names], None)
+        spool.check_sessions([join_path(path, name) for name in names], None)
     elif path:
         if not identify(path):
             raise Refusal(f"{path} is not a transcript of Claude Code, Codex, Gemini or Copilot. Check the path.")
@@ -10838,7 +11347,9 @@ def spool_sessions(call: Call, spool: Spool, path: str) -> None:
 
 def spool_path(call: Call, spool: Spool, path: str) -> None:
     is_text = path.lower().endswith(NOTE_ENDINGS)
-    if os.path.isdir(path) or (is_text and not (path.lower().endswith(".txt") and first_line(path).startswith('{"'))):
+    if path == STANDARD_INPUT:
+        spool.keep(spool.check_lines(path))
+    elif os.path.isdir(path) or (is_text and not (path.lower().endswith(".txt") and first_line(path).startswith('{"'))):
         spool.check_files(path)
     elif identify(path):
         spool_sessions(call, spool, path)
@@ -10882,8 +11393,8 @@ def import_all(
         raise Misuse("Nothing to import. Give a path, --git or --sessions.")
     if since and not git:
         raise Misuse("--since goes with --git. Leave it out.")
-    if path:
-        path = "/dev/stdin" if path == "-" else call.path(path)
+    if path not in ("", STANDARD_INPUT):
+        path = call.path(path)
         os.stat(path)  # so that a mistyped path is an error, and not a skipped file
     if git and path:
         raise Misuse("--git imports the project that you are in, so it takes no path. Run it there.")
@@ -10943,8 +11454,9 @@ def sessions_source(call: Call, project: Project, deadline: float) -> Iterator[S
 
 def note_folders(top: str, deadline: float) -> Iterator[tuple[str, str, list[str]]]:
     """What kind of notes a project has, where, and their files."""
-    for folder, subfolders, files in os.walk(top):
-        notes = [os.path.join(folder, name) for name in files if name.lower().endswith(NOTE_ENDINGS)]
+    for walked, subfolders, files in os.walk(top):
+        folder = slashed(walked)
+        notes = [join_path(folder, name) for name in files if name.lower().endswith(NOTE_ENDINGS)]
         dated = [path for path in notes if find_day(path.removeprefix(top))]
         if notes and os.path.basename(folder).lower() in DECISION_FOLDERS:
             yield "decision record", folder, notes
@@ -10954,22 +11466,22 @@ def note_folders(top: str, deadline: float) -> Iterator[tuple[str, str, list[str
             yield from (("dated note", path, [path]) for path in dated)
         for name in [*subfolders, *files]:
             if folder == top and name.lower() in NOTE_NAMES:
-                place = os.path.join(top, name)
-                yield "note", place, [os.path.join(place, file) for file in markdown_files(place)] or [place]
+                place = join_path(top, name)
+                yield "note", place, [join_path(place, file) for file in markdown_files(place)] or [place]
         goes_deeper = folder.count("/") - top.count("/") < 4 and time.monotonic() < deadline
         subfolders[:] = [name for name in sorted(subfolders) if goes_deeper and is_own_folder(folder, name)]
 
 
 def is_own_folder(parent: str, name: str) -> bool:
-    return name[0] != "." and name not in OTHERS_FOLDERS and not git_folder(os.path.join(parent, name))
+    return name[0] != "." and name not in OTHERS_FOLDERS and not git_folder(join_path(parent, name))
 
 
 def note_sources(call: Call, project: Project, deadline: float) -> Iterator[Source]:
     memory = f"{host_folder(call, 'claude')}/projects/{claude_slug(project.home)}/memory"
     auto_memory = ("auto memory note", memory, [f"{memory}/{name}" for name in markdown_files(memory)])
     for noun, place, files in [auto_memory, *note_folders(project.top, deadline)]:
-        if files and not any(call.memory.index.has_mark("source", checksum(os.path.realpath(file))) for file in files):
-            path = os.path.relpath(place, call.folder) if is_inside(place, call.folder) else place
+        if files and not any(call.memory.index.has_mark("source", checksum(real_path(file))) for file in files):
+            path = relative_path(place, call.folder) if is_inside(place, call.folder) else place
             what = plural(len(files), noun) if files != [place] else os.path.basename(place)
             yield Source(one_line(what), {"path": path if path[0] != "-" else place})
 
@@ -10977,7 +11489,7 @@ def note_sources(call: Call, project: Project, deadline: float) -> Iterator[Sour
 def find_sources(call: Call, seconds: float) -> list[Source]:
     """Those that have not been imported. The search for files gives up after some seconds."""
     project = call.project
-    if not project or is_inside(os.path.realpath(call.home), project.top):
+    if not project or call.personal or is_inside(real_path(call.home), project.top):
         return []
     index = call.memory.index
     sources: list[Source] = []
@@ -11040,8 +11552,8 @@ def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
     redacted = redacted_days(call.memory)
     forgotten = index.forgotten()
     targets = {id for crossing in index.find("forget") for id in crossing.targets("forgets")}
-    rules = [rule for rule in index.rules() if not rule["unreviewed"]]
-    if count := len(index.rules()) - len(rules):
+    rules = index.own_rules()
+    if count := sum(rule["unreviewed"] for rule in index.rules()):
         left_out = f"Left out: {plural(count, 'unreviewed preference')}. Preferences belong to one user."
         call.notify(f"{left_out} For a backup, also copy {call.store.preferences}")
     extras = list(map(summary_record, exported_summaries(call.memory, first, last)))
@@ -11066,7 +11578,6 @@ def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
 # ======================================================================================================================
 
 
-SEEN = "seen.json"
 HAND_OFF_BYTES = 3300  # for the last entry, and as much again for the others of its session
 OLD_AFTER_DAYS = 30
 OLD_AFTER_ENTRIES = 30
@@ -11214,11 +11725,16 @@ def message_section(call: Call) -> Section:
     return Section(lines, len(unread), 2, f"({{}} more unread messages: {listing})")
 
 
+def visit_name(call: Call) -> str:
+    """An empty file, whose time is that of this actor's last start."""
+    return "visit-" + checksum(name_key(call.actor))
+
+
 def last_visit(call: Call) -> int:
     """When this actor's last session began or, without hooks, when it last wrote. Otherwise a week ago."""
-    seen = call.store.hook_state.load(SEEN).get(name_key(call.actor))
-    if type(seen) is int:
-        return max(seen, 0)
+    visit = join_path(call.store.hook_state.folder, visit_name(call))
+    if os.path.exists(visit):
+        return max(os.stat(visit).st_mtime_ns // 1000, 0)
     return call.memory.index.last_write(call.actor, day_number(call.today) - 30) or call.clock() - 7 * DAY
 
 
@@ -11269,6 +11785,8 @@ REFUSALS = "refusals.json"
 def store_warnings(call: Call) -> list[str]:
     """What the user, too, should know of the store."""
     warnings = [one_line(call.store.warning)] if call.store.warning else []
+    if not list_folder(call.store.root + "/journal"):
+        warnings += adoption_offers(call)
     if call.store.config.has_conflict:
         warnings.append(f"{call.store.config.path} has a merge conflict. Edit it, and keep the settings that you want.")
     return warnings
@@ -11519,7 +12037,7 @@ def changed_files(top: str, since: int, seconds: float) -> Iterator[tuple[str, i
     log = run_git(top, "log", f"--since=@{since // SECOND}", "-50", "--name-only", "--format=", "-z", seconds=seconds)
     for name in unique([*(line[3:] for line in status.split("\0")), *log.split("\0")]):
         if name and not name.startswith(HOST_FOLDERS):
-            place = next(filter(os.path.lexists, parents(os.path.join(top, name))))  # a deletion marks its folder
+            place = next(filter(os.path.lexists, parents(join_path(top, name))))  # a deletion marks its folder
             yield name, os.lstat(place).st_mtime_ns // 1000
 
 
@@ -11838,12 +12356,12 @@ def in_project(call: Call, folder: str, names: Iterable[str]) -> list[str]:
     project = call.project
     paths = []
     for name in names:
-        path = os.path.realpath(os.path.join(folder, name))
+        path = real_path(join_path(folder, name))
         owner = find_project(os.path.dirname(path), call.data_home)
         tree = owner if owner and project and owner.home == project.home else project
-        top = tree.top if tree else os.path.realpath(call.folder)
+        top = tree.top if tree else real_path(call.folder)
         if is_inside(path, top) and path != top:
-            paths.append(os.path.relpath(path, top))
+            paths.append(relative_path(path, top))
     return unique(paths)
 
 
@@ -11855,7 +12373,7 @@ def files_named(folder: str, text: str) -> list[str]:
         words += re.findall(r"(?a)[\w./@-]+", text)  # some scripts put no space around a path
     paths = []
     for word in unique(word.removeprefix("@").rstrip(".") for word in words if len(word) < 300):
-        place = os.path.join(folder, word)
+        place = join_path(folder, word)
         if os.path.isfile(place) or ("/" in word and is_project_path(word.replace("*", "x"))):
             paths.append(word)
         elif word.endswith("/") and os.path.isdir(place):
@@ -11875,13 +12393,13 @@ def files_in_command(folder: str, command: str) -> list[str]:
     if not first.startswith("cd "):
         return files_named(folder, command)
     below = first[3:].strip("\"' ")
-    return [os.path.join(below, name) for name in files_in_command(os.path.join(folder, below), rest)]
+    return [join_path(below, name) for name in files_in_command(join_path(folder, below), rest)]
 
 
 def files_of_tool(folder: str, arguments: Mapping[str, object]) -> list[str]:
     if path := edited_file(arguments):
         return [path]
-    return files_in_command(os.path.join(folder, str(arguments.get("dir_path") or "")), str(arguments.get("command")))
+    return files_in_command(join_path(folder, str(arguments.get("dir_path") or "")), str(arguments.get("command")))
 
 
 class Told:
@@ -11972,51 +12490,81 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 LAUNCHER = """#!/bin/sh
 # Written by vardemem. It imports the module, so that Python need not compile it on every run.
 folder={folder}
-[ -e "$folder/vardemem.py" ] || folder=$folder/spare
+[ -e "$folder/vardemem.py" ] || folder={spare}
 python={python}
 [ -x "$python" ] || for python in {base} python3 /usr/bin/python3 /usr/local/bin/python3 /opt/homebrew/bin/python3; do
     "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 9))' </dev/null 2>/dev/null && break
 done
-code='import gc, sys; gc.set_threshold(50_000); sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()'
-exec "$python" -I -S -c "$code" "$folder" "$@"
+exec "$python" -I -S -c '{code}' "$folder" "$@"
 """
+CMD_LAUNCHER = """@echo off
+setlocal{code_page}
+set "folder={folder}"
+if not exist "%folder%/vardemem.py" set "folder={spare}"
+set python="{python}"
+if not exist %python% set python=py -3
+%python% -I -S -c "{code}" "%folder%" %*
+"""
+LAUNCH_CODE = (
+    "import gc, sys; gc.set_threshold(50_000); sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()"
+)
 
 
 def launcher_path(call: Call) -> str:
     """The launcher that started this process, or else the one for this file."""
-    folder = os.path.dirname(os.path.abspath(__file__)).removesuffix("/spare")
+    folder = os.path.dirname(absolute_path(__file__)).removesuffix("/spare")
     if not os.path.dirname(folder).endswith("/vardemem/launch"):
-        folder = os.path.join(call.data_home, "launch", checksum(os.path.realpath(__file__)))
-    return os.path.join(folder, "vardemem")
+        folder = join_path(call.data_home, "launch", checksum(real_path(__file__)))
+    return join_path(folder, "vardemem")
 
 
 def spare_warnings(launcher: str) -> list[str]:
     link = launcher + ".py"
-    if not os.path.islink(link) or os.path.exists(link):
+    is_broken = os.path.islink(link) and not os.path.exists(link)
+    if not (is_broken or absolute_path(__file__) == os.path.dirname(launcher) + "/spare/vardemem.py"):
         return []
     return [
-        f"vardemem is gone from {os.path.realpath(link)}, so a spare copy is running. "
+        f"vardemem is gone from {real_path(link) if is_broken else 'its place'}, so a spare copy is running. "
         "Install it again and run `vardemem install`, or take out the hooks with `vardemem uninstall`."
     ]
 
 
+def cmd_launcher(paths: dict[str, str], home: str) -> str:
+    """cmd reads a script in the console's code page, so the user's name is left to a variable."""
+    spelt = {name: path.replace("%", "%%").replace(home + "/", "%USERPROFILE%/") for name, path in paths.items()}
+    code_page = "" if "".join(spelt.values()).isascii() else "\nchcp 65001 <nul >nul"
+    return CMD_LAUNCHER.format(code=LAUNCH_CODE, code_page=code_page, **spelt).replace("\n", "\r\n")
+
+
 def make_launcher(call: Call, even_if_current: bool = False) -> None:
-    """Beside it go a link to this file, and a spare copy for when the link breaks."""
+    """Beside it go a link to this file, and a spare copy for when the link breaks. On Windows a link needs special
+    rights, so there it names this file's folder."""
     path = launcher_path(call)
     folder = os.path.dirname(path)
-    spare = os.path.join(folder, "spare", "vardemem.py")
+    spare = join_path(folder, "spare", "vardemem.py")
     changed = os.stat(__file__).st_mtime_ns
     if os.path.exists(path) and os.path.exists(spare) and os.stat(spare).st_mtime_ns == changed and not even_if_current:
         return
+    import contextlib
+
     make_private_folder(folder)
-    try:
-        os.symlink(os.path.realpath(__file__), path + ".py")
-    except FileExistsError:
-        pass
+    if not WINDOWS:
+        with contextlib.suppress(FileExistsError):
+            os.symlink(real_path(__file__), path + ".py")
     replace_file(spare, read_exactly(__file__))
     os.utime(spare, ns=(changed, changed))
-    words = {"folder": folder, "python": sys.executable, "base": os.path.realpath(sys.executable)}
-    replace_file(path, LAUNCHER.format(**{name: shell_word(word) for name, word in words.items()}), 0o755)
+    source = os.path.dirname(real_path(__file__)) if WINDOWS else folder
+    words = {
+        "folder": source,
+        "spare": folder + "/spare",
+        "python": slashed(sys.executable),
+        "base": real_path(sys.executable),
+    }
+    replace_file(
+        path, LAUNCHER.format(code=LAUNCH_CODE, **{name: shell_word(word) for name, word in words.items()}), 0o755
+    )
+    if WINDOWS:
+        replace_file(path + COMMAND_ENDING, cmd_launcher(words, call.home))
 
 
 # ======================================================================================================================
@@ -12103,7 +12651,7 @@ def unannounced_rules(call: Call) -> list[Rule]:
     """The rules that came into force without the user: preferences, and what git brought to a shared store."""
     known = call.store.hook_state.load(ANNOUNCED)
     rules = visible(call, call.memory.index.rules(None if call.store.shared else user_scopes(call)))
-    unseen = [rule for rule in rules if rule["unreviewed"] or call.store.shared]
+    unseen = [rule for rule in rules if rule["unreviewed"] or (call.store.shared and not rule["personal"])]
     return [rule for rule in unseen if known.get(rule["id"]) not in (announcement_key(rule), True)]
 
 
@@ -12117,7 +12665,7 @@ def announce_rule(call: Call, rule: Rule) -> str:
 def user_news(call: Call, warnings: list[str]) -> Snapshot:
     """What the user should hear at the start of a session."""
     lines = warnings + store_warnings(call) + broken_rules(call.memory)
-    if waiting := len(visible(call, load_candidates(call.memory))):
+    if waiting := len(visible(call, load_candidates(call.memory) + personal_candidates(call))):
         lines.append(
             f"{plural(waiting, 'rule candidate')} waiting. In your own terminal: {call.own_command} rule review"
         )
@@ -12155,7 +12703,7 @@ class Hook:
         call.memory.hurry(event.patience, time.monotonic() + event.indexing_seconds)
         try:
             if not (call.named or call.store.project):
-                return {}
+                return self.outside_projects()
             return event.handle(self)
         except Exception as error:
             is_ours_to_report = self.part == 1 or isinstance(error, Busy)  # any other error, the first part has too
@@ -12164,6 +12712,20 @@ class Hook:
             return failure_output(
                 call.host, self.event, f"{NO_PAGE} {clip(explain(error), 2000)} See: {call.command} doctor"
             )
+
+    def outside_projects(self) -> HookOutput:
+        """Nothing, unless the user may have expected the memory of a repository below this folder."""
+        names = repositories_below(self.call.folder) if (self.event, self.part) == ("start", 1) else []
+        if not names:
+            return {}
+        init = self.call.own_command + " init"
+        listed = ", ".join(Budget(5, 300).take(map(one_line, names)))
+        return failure_output(
+            self.call.host,
+            self.event,
+            f"vardemem has no page for this session, whose folder is in no repository. It is above {len(names):,}, "
+            f"each with its own memory: {listed}. Start in one, or give this folder its own: {init}",
+        )
 
     def text(self, key: str) -> str:
         value = self.payload.get(key)
@@ -12233,10 +12795,11 @@ class Hook:
         session.save()
         running = RunningSession(call.session, call.folder, call.named, call.store.root, state["pid"], state["machine"])
         replace_file(session_path(call.data_home, call.host, call.session), json.dumps(list(running)), sync=False)
-        make_private_folder(call.store.writes)  # a sandbox can open only a folder that is there
+        for folder in (call.store.writes, join_path(writes_home(call.data_home), PERSONAL)):
+            make_private_folder(folder)  # a sandbox can open only a folder that is there
         if call.store.shared and not os.path.lexists(call.store.root + "/rules"):
             os.mkdir(call.store.root + "/rules")  # or a sandbox puts a device there, which `git add` refuses
-        session.folder.save(SEEN, {name_key(call.actor): call.clock()})
+        session.folder.touch(visit_name(call), call.clock())
         session.folder.delete(REFUSALS)
         return snapshot
 
@@ -12244,8 +12807,8 @@ class Hook:
         """Make `vardemem` the name of this program in the agent's shell, so that the host's allow rules match."""
         call = self.call
         if env_file := call.environ.get("CLAUDE_ENV_FILE"):
-            with open(env_file, "a", encoding="utf-8", errors="surrogateescape") as file:
-                print(f'export PATH={shell_word(os.path.dirname(launcher_path(call)))}:"$PATH"', file=file)
+            with open(env_file, "a", encoding="utf-8", errors="surrogateescape", newline="\n") as file:
+                print(f'export PATH={shell_word(posix_path(os.path.dirname(launcher_path(call))))}:"$PATH"', file=file)
                 if call.named:
                     print(f"export VARDEMEM_DIR={shell_word(call.named)}", file=file)
         make_launcher(call)
@@ -12418,9 +12981,9 @@ EVENTS = {
 # ======================================================================================================================
 
 
-OUR_HOOK = rf"/vardemem'? hook ({'|'.join(EVENTS)})\b"
+OUR_HOOK = rf"/vardemem(?:'|\\?\")? hook ({'|'.join(EVENTS)})\b"
 # What we added to a deny list or the sandbox, also from another place or an earlier version
-OUR_GUARD = r"Edit\(.*\.vardemem/(\*\*|rules/\*\*|config\.json)\)|/.*/vardemem-writes(/.*)?"
+OUR_GUARD = r"Edit\(.*\.vardemem/(\*\*|rules/\*\*|config\.json)\)|(\w:)?/.*/vardemem-writes(/.*)?"
 CANNOT_RUN = f"{NO_PAGE} The program or its Python is gone or broken. Install it again, then run: vardemem install"
 TOML_START = "# vardemem: from here to its end mark, uninstall removes this\n"
 TOML_END = "# vardemem: end\n"
@@ -12441,20 +13004,25 @@ def hook_commands(call: Call, host: str, event: str, start: str) -> list[str]:
     if event == "start" and HOSTS[host].is_capped:
         count = parts_needed(call.store.settings["page_lines"])
         parts = [f" --part {part}/{count}" for part in range(1, count + 1)]
+    if WINDOWS:  # its shells have no common way to add those, and the host reports a launcher that fails
+        return [start + part for part in parts]
     fallbacks = [fallback_command(host, event) if delivers else "true"] + ["true"] * len(parts)
     return [f"{start}{part} --pid $PPID 2>/dev/null || {fallback}" for part, fallback in zip(parts, fallbacks)]
 
 
 def hook_entries(call: Call, host: str, everywhere: bool = False) -> dict[str, list[Data]]:
     """For each of a host's events, our hooks."""
+    import shutil
+
     row = HOSTS[host]
     options = non_empty(host="" if host == "claude" else host, dir=call.named, via="global" if everywhere else "")
-    flags = "".join(f" --{name} {shell_word(value)}" for name, value in options.items())
+    flags = [word for name, value in options.items() for word in ("--" + name, value)]
+    in_bash = host == "claude" and bool(shutil.which("git"))  # Git for Windows brings it
     entries = {}
     for name, event in row.events.items():
         timeout = row.longest_wait.get(event, EVENTS[event].timeout) * row.timeout_unit
         extras = row.uncapping if EVENTS[event].delivers else {}
-        commands = hook_commands(call, host, event, f"{shell_word(launcher_path(call))} hook {event}{flags}")
+        commands = hook_commands(call, host, event, host_command([launcher_path(call), "hook", event, *flags], in_bash))
         entries[name] = [{"type": "command", "command": command, "timeout": timeout, **extras} for command in commands]
     return entries
 
@@ -12466,25 +13034,24 @@ def claude_lists(call: Call, named: str, everywhere: bool) -> dict[tuple[str, ..
     denial over, and on Linux skips one with ** in the middle. There it may write only what waits for a hook.
     """
     everyday = [name for name, one in OPERATIONS.items() if one.access in (READS, WRITES) and name != "export"]
-    guarded = list(filter(None, [call.data_home, os.path.join(call.config_home, "vardemem"), named]))
+    guarded = list(filter(None, [call.data_home, join_path(call.config_home, "vardemem"), named]))
     roots = [".vardemem", "//**/.vardemem"]  # the shared store of the folder that it starts in, and any other
     if not everywhere:
-        roots.append("/" + project_to_set_up(call.folder, call.data_home, call.home).shared_root)
+        roots.append("/" + posix_path(project_to_set_up(call.folder, call.data_home, call.home).shared_root))
     shared = [f"Edit({root}/{name})" for root in roots for name in ("rules/**", "config.json")]
     return {
         ("permissions", "allow"): [f"Bash(vardemem {name} *)" for name in [*everyday, "doctor", "help"]],
         ("permissions", "ask"): ["Bash(vardemem recall *--answer*)", "Edit(//**/.vardemem/**)"],
-        ("permissions", "deny"): [f"Edit(/{folder}/**)" for folder in guarded] + shared,
-        ("sandbox", "filesystem", "allowWrite"): [writes_home(call.data_home) if everywhere else writes_folder(call)],
+        ("permissions", "deny"): [f"Edit(/{posix_path(folder)}/**)" for folder in guarded] + shared,
+        ("sandbox", "filesystem", "allowWrite"): [writes_home(call.data_home)] if everywhere else writes_folders(call),
     }
 
 
-def writes_folder(call: Call) -> str:
-    """That of the store which the project has, or will have."""
-    if call.named:
-        return call.store.writes
+def writes_folders(call: Call) -> list[str]:
+    """That of the store which the project has, or will have; and the personal one's, for `rule prefer --global`."""
     project = project_to_set_up(call.folder, call.data_home, call.home)
-    return os.path.join(writes_home(call.data_home), project.store_name() or project.free_name())
+    name = os.path.basename(call.store.writes) if call.named else project.store_name() or project.free_name()
+    return [join_path(writes_home(call.data_home), folder) for folder in unique([name, PERSONAL])]
 
 
 def mcp_server(call: Call, host: str) -> Data:
@@ -12493,6 +13060,8 @@ def mcp_server(call: Call, host: str) -> Data:
         arguments += ["--host", host]
     if call.named:
         arguments += ["--dir", call.named]
+    if WINDOWS:  # where a client cannot start a script by itself
+        return {"command": "cmd", "args": ["/c", "call", launcher_path(call) + COMMAND_ENDING, *arguments]}
     return {"command": launcher_path(call), "args": arguments}
 
 
@@ -12535,7 +13104,7 @@ class HostSettings:
         import shlex
 
         hooks = [hook for name in HOSTS[self.host].events for hook in self.installed_hooks(name)]
-        return shlex.split(hooks[0]["command"]) if hooks else []
+        return shlex.split(hooks[0]["command"].removeprefix("cmd /c call ")) if hooks else []
 
     def remove_hooks(self, name: str) -> None:
         groups = self.part(("hooks", name))
@@ -12650,7 +13219,7 @@ class Installation:
         its own and the main one's, Codex only the main one's, and Gemini only its own."""
         project_file, user_file = HOSTS[self.host].files
         if self.everywhere:
-            return [os.path.join(host_folder(self.call, self.host), user_file)]
+            return [join_path(host_folder(self.call, self.host), user_file)]
         main = self.trees[0]
         here = self.project.top
         tops = {"claude": [main, here], "codex": [main], "gemini": [here]}[self.host]
@@ -12665,7 +13234,7 @@ class Installation:
 
     def backup(self, path: str) -> str:
         """Where a file is kept as it was before the first install, so that uninstall can give back its very bytes."""
-        return os.path.join(self.call.data_home, "installs", checksum(path))
+        return join_path(self.call.data_home, "installs", checksum(path))
 
     def original(self, path: str) -> str:
         current = read_exactly(path)
@@ -12783,7 +13352,9 @@ def show_install(call: Call, result: Installed) -> str:
 
 
 def host_name(text: str) -> str:
-    return text.lower().removesuffix("-code").removesuffix("-cli")
+    """Copilot runs the hooks of Claude Code."""
+    name = text.lower().removesuffix("-code").removesuffix("-cli")
+    return "claude" if name == "copilot" else name
 
 
 def offer_imports(call: Call, notify: Callable[[str], None]) -> None:
@@ -12803,7 +13374,7 @@ def offer_imports(call: Call, notify: Callable[[str], None]) -> None:
 
 
 INSTALL_PARAMS = (
-    Param("host?", "claude (the default), codex or gemini; any other name prints what to set up by hand"),
+    Param("host?", "claude (the default), codex, gemini or copilot; any other name prints what to set up by hand"),
     Param("--global", "for all of your projects, not only this one", "flag"),
     DRY_RUN,
 )
@@ -12865,6 +13436,8 @@ def examine_store(call: Call) -> Iterator[Finding]:
     to_come = "" if store.exists else " The first write will make it."
     yield fine(f"Store: {store.root}, because {store.why}.{to_come}")
     yield from map(wrong, store_warnings(call))
+    if list_folder(store.root + "/journal"):
+        yield from map(fine, adoption_offers(call))
     if call.memory.is_sandboxed(store.root):
         yield fine(f"This shell cannot write the store, so its writes wait in {store.writes} until the next hook.")
     elif store.exists and not is_writable(store.root):
@@ -12896,7 +13469,7 @@ def examine_content(call: Call) -> Iterator[Finding]:
     vardemem = call.command
     entries, days = memory.index.size()
     yield fine(f"Journal: {plural(entries, 'entry', 'entries')} on {plural(days, 'day')}.")
-    for problem in memory.index.problems("journal", "spine", "rules", "preferences"):
+    for problem in memory.index.problems("journal", "spine", "rules", "preferences", PERSONAL):
         yield wrong(problem + ".")
     due = len(due_lines(memory))
     yield fine(
@@ -12955,7 +13528,9 @@ def launcher_trouble(launcher: str) -> str:
     import subprocess
 
     try:
-        if subprocess.run([launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True).returncode:
+        if subprocess.run(
+            [launcher + COMMAND_ENDING, "--version"], stdin=subprocess.DEVNULL, capture_output=True
+        ).returncode:
             return f"{launcher} finds no vardemem, or no Python 3.9 or later."
     except OSError:
         return f"{launcher} is gone."
@@ -13136,7 +13711,7 @@ def selftest(call: Call) -> Findings:
 # ======================================================================================================================
 
 
-REVIEWERS_OWN = ("rule approve", "rule reject", "rule edit", "rule retire")
+REVIEWERS_OWN = ("rule add", "rule approve", "rule reject", "rule undo", "rule edit", "rule retire")
 
 
 def offered(reviewer: bool = False) -> dict[str, Operation]:
@@ -13362,156 +13937,657 @@ def serve_mcp(call: Call, host: str = "") -> dict[str, bool]:
 
 
 # ======================================================================================================================
-# The review page: what `serve` shows a person. It builds elements and sets their text, so stored text stays text
+# The review page: what `serve` shows a person
 # ======================================================================================================================
 
+
 REVIEW_STYLE = """
-:root { color-scheme: light dark; --back: #faf9f6; --card: #fff; --ink: #22252a; --soft: #5d646e; --line: #d9d7d0;
-  --day: #8fb4d9; --summed: #2f6aa8; --due: #c26a00 }
+:root { color-scheme: light dark; --back: #f6f5f1; --card: #fff; --ink: #22252a; --soft: #5d646e; --line: #dcdad3;
+  --day: #8fb4d9; --main: #2762a0; --due: #b05f00; --good: #1c7340; --bad: #b3261e }
 @media (prefers-color-scheme: dark) { :root { --back: #16181c; --card: #1f2228; --ink: #e6e6e3; --soft: #a0a7b1;
-  --line: #383d46; --day: #44668a; --summed: #7fb2e8; --due: #f0a040 } }
+  --line: #383d46; --day: #44668a; --main: #8abaec; --due: #f0a040; --good: #6fcf97; --bad: #ff8a80 } }
 * { box-sizing: border-box }
+[hidden] { display: none !important }
 body { font: 15px/1.45 system-ui, sans-serif; background: var(--back); color: var(--ink); margin: 0 auto;
   padding: 1rem; max-width: 76rem }
-h1 { font-size: 1.3rem; margin: 0 0 .8rem } h2 { font-size: 1rem; margin: 0 0 .5rem }
-h3 { font-size: .9rem; margin: .7rem 0 0 }
-main { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr)) }
-section { background: var(--card); border: 1px solid var(--line); border-radius: 8px; padding: 1rem; min-width: 0 }
-.wide { grid-column: 1 / -1 } .list { max-height: 24rem; overflow: auto } small { color: var(--soft) }
-p { margin: .35rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
-form, .row { display: flex; flex-wrap: wrap; gap: .4rem; align-items: end; margin: .4rem 0 }
-label { display: grid; flex: 1; font-size: .8rem; color: var(--soft) } label:has(textarea) { flex-basis: 100% }
-label:has(select) { flex: none }
-input, textarea, select, button { font: 15px system-ui, sans-serif; color: var(--ink); background: var(--back);
-  border: 1px solid var(--soft); border-radius: 5px; padding: .3rem .5rem; min-width: 0 }
-button { cursor: pointer } :focus-visible, [aria-pressed=true] { outline: 2px solid var(--ink); outline-offset: 1px }
-#strip { display: flex; gap: 1px; height: 3.2rem; align-items: end }
-#strip button { padding: 0; border: 0; border-radius: 2px; flex-basis: 0; height: 100% }
-#strip .day { background: var(--day); height: 60% } #strip .summed { background: var(--summed) }
-#strip .due { background: repeating-linear-gradient(45deg, var(--due) 0 4px, transparent 4px 6px) }
-#ends { justify-content: space-between }
-#status:not(:empty) { position: sticky; top: 0; padding: .5rem; background: var(--card); border: 2px solid var(--due) }
+h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere }
+h2 { font-size: 1.05rem; margin: 0 0 .4rem }
+h3 { font-size: .9rem; margin: .8rem 0 .2rem }
+[tabindex="-1"]:not(button) { outline: none }
+p { margin: .3rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
+small, .soft, summary, dd { color: var(--soft) }
+summary { cursor: pointer }
+dl { display: grid; grid-template-columns: auto 1fr; gap: .15rem .8rem; margin: .5rem 0 }
+dd { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
+
+main { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(28rem, 100%), 1fr));
+  margin-top: 1rem }
+section, dialog { background: var(--card); color: var(--ink); border: 1px solid var(--line); border-radius: 8px;
+  padding: 1rem; min-width: 0 }
+dialog { width: min(46rem, 100% - 1rem); max-width: none; max-height: 90vh }
+dialog::backdrop { background: #0008 }
+.wide { grid-column: 1 / -1 }
+.list { max-height: 28rem; overflow: auto; padding: 0 3px }
+.item { border-top: 1px solid var(--line); padding: .4rem 0; overflow-wrap: anywhere }
+.row { display: flex; flex-wrap: wrap; gap: .4rem; align-items: end; margin: .4rem 0 }
+.ends { justify-content: space-between; align-items: center }
+.candidate > :first-child { min-height: 1.9rem }
+.mark { color: var(--due); font-weight: 600; font-size: .8rem }
+.struck { text-decoration: line-through; color: var(--soft) }
+
+label { display: grid; flex: 1 1 13rem; font-size: .8rem; color: var(--soft) }
+label.short { flex: 1 0 auto }
+label.whole { flex-basis: 100% }
+fieldset { border: 0; padding: 0; margin: 0; min-width: 0 }
+input, textarea, select, button { font: 15px/1.35 system-ui, sans-serif; color: var(--ink); background: var(--card);
+  border: 1px solid var(--soft); border-radius: 5px; padding: .35rem .6rem; min-width: 0; min-height: 2.2rem }
+textarea { resize: none; overflow: hidden }
+:disabled { opacity: .6 }
+button { cursor: pointer }
+button.main { background: var(--main); border-color: var(--main); color: var(--card); font-weight: 600 }
+button.link { border: 0; padding: .1rem .5rem .1rem 0; min-height: 1.6rem; background: none; color: var(--main);
+  text-align: left; overflow-wrap: anywhere }
+button.link:hover { text-decoration: underline }
+:focus-visible { outline: 2px solid var(--main); outline-offset: 1px }
+
+#strip { display: flex; gap: 2px; height: 3.8rem; align-items: end; overflow-x: auto; padding: 4px }
+#strip button { flex: 1 0 8px; max-width: 4rem; padding: 0; border: 0; border-radius: 2px; height: 100%; min-height: 0 }
+@media (max-width: 700px) { #strip button { flex-basis: 26px } #words dl { display: block }
+  #ends :nth-child(2) { order: 1 } }
+#strip .day { background: var(--day); height: 60% }
+#strip .summed { background: var(--main) }
+#strip .due { background: repeating-linear-gradient(45deg, var(--due) 0 3px, transparent 3px 6px) }
+#strip [aria-pressed=true] { outline: 2px solid var(--ink) }
+svg { width: 100%; height: 11rem; overflow: visible }
+svg text { fill: var(--soft); font-size: 12px }
+svg line { stroke: var(--line) }
+svg .share { stroke: var(--main); stroke-width: 2 }
+svg circle { fill: var(--main) }
+svg .adopted { stroke: var(--good); stroke-width: 3 }
+
+#status:not(:empty) { position: fixed; z-index: 1; inset: auto 1rem 1rem; margin: 0 auto; max-width: 36rem;
+  padding: .6rem .9rem; border-radius: 8px; color: var(--card); pointer-events: none }
+#status.good { background: var(--good) }
+#status.bad { background: var(--bad) }
+#offline, #read-only { border: 2px solid var(--bad); border-radius: 8px; padding: .8rem; background: var(--card) }
+#offline { position: sticky; top: 0; z-index: 2 }
 """
-REVIEW_BODY = """
-<h1>vardemem</h1><p id="status" role="status"></p>
+OPEN_THE_LINK = "Open the review link that <code>vardemem serve</code> printed. Each run of it prints a new one."
+EXPIRED_BODY = f"<h1>This link has expired</h1><p>{OPEN_THE_LINK}</p>"
+REVIEW_BODY = f"""
+<p id="offline" role="alert" hidden><b>The server has stopped, or this link has expired.</b> {OPEN_THE_LINK}</p>
+<header><h1 id="project">vardemem</h1><p>What your agents remember, and the rules that they follow.</p>
+<details id="words"><summary>What the words mean</summary>
+<dl><dt>Entry<dd>A note, fact or decision that an agent or a person recorded. Entries are notes, never orders.
+<dt>Spine<dd>The history as an agent sees it at each start: a line for each recent day, and summaries of older ones.
+<dt>Candidate<dd>A rule that an agent proposed. It has no effect until you approve it.
+<dt>Rule<dd>A requirement that agents get word for word. Mandatory ones come before important and advisory ones.
+<dt>Scope, tags, paths<dd>Whom a rule is for, and the work and files to which it is limited. A pinned rule always comes.
+<dt>Forget<dd>Cross out an entry, so that agents no longer get it. Nothing is deleted, and you can restore it.</dl>
+</details></header>
+<p id="read-only" hidden>This link cannot decide on rules. {OPEN_THE_LINK}</p>
 <main>
-<section class="wide"><h2>Spine</h2><div id="strip" role="toolbar" aria-label="Spine lines, oldest first"></div>
-  <div class="row" id="ends"></div><div id="line"></div><div class="list" id="days" tabindex="0"></div></section>
-<section><h2>Candidates</h2><div id="queue"></div></section>
-<section><h2>Rules</h2><div class="list" id="rules" tabindex="0"></div></section>
-<section><h2>Search</h2><form id="search"><label>A question<input name="query" type="search"></label>
-  <button>Search</button></form><div class="list" id="hits" tabindex="0"></div></section>
-<section><h2>Open tasks</h2><div class="list" id="tasks" tabindex="0"></div></section>
-<section><h2>Recent decisions</h2><div class="list" id="decisions" tabindex="0"></div></section>
-<section><h2>Proposals not rejected, by confidence</h2><div id="stats"></div></section>
+<section><h2 tabindex="-1">Candidates</h2><div id="queue"></div><div id="no-candidates"></div></section>
+<section><h2 tabindex="-1">Rules</h2><div class="row"><label>Filter<input id="filter" type="search"></label>
+  <button id="add-rule" data-key="add">Add a rule</button></div><div class="list" id="rules"></div></section>
+<section class="wide"><div class="row ends"><h2 tabindex="-1">Spine</h2>
+  <form id="go" class="row"><label class="short">Go to a date<input name="date" type="date" required></label>
+  <button>Go</button></form></div>
+  <div id="strip" role="toolbar" aria-label="Spine lines, oldest first"></div><div class="row ends" id="ends"></div>
+  <div id="line"></div><div class="list" id="days"></div></section>
+<section><h2 tabindex="-1">Search</h2><form id="search" class="row"><label>A question<input name="query" type="search">
+  </label><button>Search</button></form><div class="list" id="hits"></div></section>
+<section><h2 tabindex="-1">Tasks</h2><div class="list" id="tasks"></div></section>
+<section><h2 tabindex="-1">Your decisions on rules</h2><div class="list" id="verdicts"></div></section>
+<section><h2 tabindex="-1">Share of proposals approved</h2><div id="stats"></div></section>
+<section class="wide"><h2 tabindex="-1">The project's decisions</h2><div class="list" id="decisions"></div></section>
 </main>
+<dialog id="dialog" aria-labelledby="title"><div class="row ends"><h2 id="title" tabindex="-1"></h2>
+  <form method="dialog"><button>Close</button></form></div><div id="content"></div></dialog>
+<p id="status" role="status"></p>
 """
-REVIEW_SCRIPT = """
-const token = new URLSearchParams(location.search).get("token"), $ = id => document.getElementById(id);
+REVIEW_SCRIPT = r"""
+// ---- Elements. Stored text only ever goes in through append, which makes it a text node.
+
+const byId = id => document.getElementById(id);
+const present = children => children.flat().filter(child => child || child === 0);
+
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
+  element.append(...present(children));
   return element;
 }
-const item = (note, text) => make("p", {}, make("small", {}, note), " ", text);
-const fill = (id, children) => $(id).replaceChildren(...(children.length ? children : [item("None.", "")]));
-const button = (text, action) => make("button", {type: "button", onclick: action}, text);
-async function api(name, given = {}) {
-  const headers = {Authorization: "Bearer " + token};
-  const data = await (await fetch("/api/" + name, {method: "POST", headers, body: JSON.stringify(given)})).json();
+const soft = (...words) => make("small", {}, present(words).join(" · "));
+const hint = text => make("p", {className: "soft"}, text);
+const mark = text => make("span", {className: "mark"}, " " + text);
+const item = (...children) => make("div", {className: "item"}, ...children);
+const row = (...children) => make("div", {className: "row"}, ...children);
+const count = (number, one, many = one + "s") => `${number.toLocaleString("en")} ${number === 1 ? one : many}`;
+
+// A double click or a held key acts once, since something else may be under the pointer or in focus by then.
+function ignoreRepeat(event) {
+  const isDouble = event.type === "click" && event.detail > 1 && event.target.closest("button:not(.step)");
+  if (!isDouble && !(event.repeat && event.key === "Enter" && event.target.name !== "text")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+addEventListener("click", ignoreRepeat, true);
+addEventListener("keydown", ignoreRepeat, true);
+
+function button(text, action, className = "", key = text) {
+  const element = make("button", {type: "button", className, onclick: () => action()}, text);
+  element.dataset.key = key;
+  return element;
+}
+const link = (text, action, key) => button(text, action, "link", key);
+const submit = text => make("button", {className: "main"}, text);
+
+function form(action, ...children) {
+  const element = make("form", {}, ...children);
+  element.onsubmit = async event => {
+    event.preventDefault();
+    if (element.ariaBusy === "true") return;
+    element.ariaBusy = true;
+    try { await action(Object.fromEntries(new FormData(element))); } finally { element.ariaBusy = false; }
+  };
+  return element;
+}
+const field = (label, name, value = "", placeholder = "") =>
+  make("label", {}, label, make("input", {name, value, placeholder}));
+const choice = (label, name, value, options) => make("label", {className: "short"}, label,
+  make("select", {name}, options.map(text => make("option", {selected: text === value}, text))));
+
+// It is always as tall as its text, so nothing is approved unseen. Ctrl+Enter submits.
+function textBox(label, name, value = "", placeholder = "") {
+  const box = make("textarea", {name, value, placeholder, rows: 1});
+  box.oninput = () => {
+    box.style.height = "auto";
+    box.style.height = box.scrollHeight + 2 + "px";
+  };
+  box.onkeydown = event => {
+    if (event.key !== "Enter" || !(name !== "text" || event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    box.form.requestSubmit();
+  };
+  new ResizeObserver(() => requestAnimationFrame(box.oninput)).observe(box);
+  return make("label", {className: name === "text" ? "whole" : ""}, label, box);
+}
+
+function details(pairs) {
+  const given = pairs.filter(([, value]) => present([value]).length);
+  return make("dl", {}, given.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]));
+}
+
+// Focus goes back to the same control if that is still there, and else to its panel's heading.
+function fill(id, children, ifEmpty = "") {
+  const panel = byId(id);
+  const hadFocus = panel.contains(document.activeElement);
+  const key = document.activeElement.dataset.key;
+  const shown = present(children);
+  panel.replaceChildren(...(shown.length ? shown : present([ifEmpty && hint(ifEmpty)])));
+  if (hadFocus) focusOn(key, panel);
+}
+function focusOn(key, panel) {
+  const same = [...panel.querySelectorAll("button")].find(element => element.dataset.key === key);
+  (same ?? panel.closest("section, dialog").querySelector("h2")).focus({preventScroll: true});
+}
+
+// ---- The server, and what is said of its answers
+
+const token = new URLSearchParams(location.search).get("token");
+const limits = {rules: 50, queue: 20, hits: 20, tasks: 20, verdicts: 10, decisions: 10, days: 100};
+let statusTimer;
+let lastAsked = 0;  // counts the requests for the rules
+
+async function request(path, given) {
+  const options = {headers: {Authorization: "Bearer " + token}};
+  if (given) Object.assign(options, {method: "POST", body: JSON.stringify(given)});
+  const response = await fetch(path, options).catch(() => null);
+  byId("offline").hidden = Boolean(response) && response.status !== 401;
+  if (!byId("offline").hidden) throw new Error("The server cannot be reached. Open the link that serve printed.");
+  const data = await response.json();
   if (data.error) throw new Error(data.error);
   return data;
 }
-addEventListener("unhandledrejection", event => $("status").textContent = event.reason.message);
-async function act(name, given, done) {
-  await api(name, given);
-  await refresh();
-  $("status").textContent = done;
-}
+const api = (name, given = {}) => request("/api/" + name, given);
 
-async function openLine(line, block) {
-  const range = line.first + ".." + line.last, {entries} = await api("show", {what: range});
-  for (const other of $("strip").children) other.ariaPressed = other === block;
-  const crossOut = () => act("forget", {range}, "Crossed out. The line is due again.");
-  const actions = "author" in line ? [button("Cross out this summary", crossOut)] : [];
-  fill("line", [item(block.title.split(": ")[0], line.text), ...actions]);
-  const rest = entries.length > 500 ? [item(`${entries.length - 500} more: vardemem show ${range}`, "")] : [];
-  fill("days", [...entries.slice(0, 500).map(entry => item(`${entry.date} ${entry.type}`, entry.text)), ...rest]);
+function say(text, className) {
+  const status = Object.assign(byId("status"), {textContent: text, className});
+  (byId("dialog").open ? byId("dialog") : document.body).append(status);
+  clearTimeout(statusTimer);
+  statusTimer = setTimeout(() => status.textContent = "", 4000 + text.length * 50);
 }
-function drawSpine(lines) {
-  fill("strip", lines.map((line, at) => {
-    const kind = !line.written ? "due" : line.days > 1 ? "summed" : "day";
-    const span = line.days > 1 ? `${line.first} to ${line.last}, ${line.days} days` : line.first;
-    const title = `${span}${line.written ? "" : ", due"}: ${line.text}`, tabIndex = at === lines.length - 1 ? 0 : -1;
-    const block = make("button", {className: kind, title, ariaLabel: title, tabIndex});
-    block.onclick = () => openLine(line, block);
-    block.style.flexGrow = Math.sqrt(line.days);
-    return block;
-  }));
-  const key = `Short: one day. Solid: summed up. Striped: due (${lines.filter(line => !line.written).length}).`;
-  fill("ends", (lines.length ? [lines[0].first, key, lines.at(-1).last] : []).map(text => make("small", {}, text)));
-  $("line").replaceChildren(); $("days").replaceChildren();
-}
-$("strip").onkeydown = event =>
-  ({ArrowLeft: event.target.previousSibling, ArrowRight: event.target.nextSibling})[event.key]?.focus();
-
-function candidate(rule, rules) {
-  const choice = (value, options) =>
-    make("select", {}, ...options.map(text => make("option", {selected: text === value}, text)));
-  const fields = {
-    text: make("textarea", {value: rule.body, rows: 2}), scope: make("input", {value: rule.scope, size: 10}),
-    tags: make("input", {value: rule.tags.join(", "), size: 8}),
-    paths: make("input", {value: rule.paths.join(", "), size: 10}),
-    pin: choice(rule.pinned ? "yes" : "no", ["no", "yes"]),
-    grade: choice(rule.importance, ["mandatory", "important", "advisory"]),
-    kind: choice(rule.kind, ["preference", "knowledge", "procedure"]),
-  };
-  const reason = make("input", {name: "reason"}), id = rule.id;
-  const values = () => Object.fromEntries(Object.entries(fields).map(([name, field]) => [name, field.value]));
-  return make("div", {className: "candidate"},
-    item(`${rule.actor}, ${rule.date}, confidence ${rule.confidence ?? "not given"}`, rule.evidence.join("; ")),
-    ...rules.filter(old => rule.replaces.includes(old.id)).map(old => item("Retires", old.body)),
-    make("div", {className: "row"}, ...Object.entries(fields).map(([name, field]) => make("label", {}, name, field))),
-    make("div", {className: "row"}, button("Approve", () => act("rule/approve", {id, ...values()}, "Approved.")),
-      make("label", {}, "reason to reject", reason),
-      button("Reject", () => act("rule/reject", {id, reason: reason.value}, "Rejected."))));
-}
-function drawRules({rules, candidates, problems}) {
-  const marks = rule =>
-    [rule.unreviewed ? "unreviewed" : rule.importance, ...rule.tags.map(tag => "#" + tag), ...rule.paths].join(" ");
-  const scopes = [...new Set(rules.map(rule => rule.scope))].flatMap(scope => [make("h3", {}, scope),
-    ...rules.filter(rule => rule.scope === scope)
-      .map(rule => item(`${marks(rule)}, delivered ${rule.delivered}`, rule.body))]);
-  fill("rules", [...problems.map(problem => item("Not in force", problem)), ...scopes]);
-  fill("queue", candidates.map(rule => candidate(rule, rules)));
-}
-const facts = found =>
-  [...found.facts.map(fact => item(fact.date, fact.text)), ...(found.more ? [item(`${found.more} more`, "")] : [])];
-$("search").onsubmit = async event => {
+addEventListener("unhandledrejection", event => {
   event.preventDefault();
-  fill("hits", facts(await api("recall", {query: event.target.query.value, limit: 20})));
-};
-async function refresh() {
-  const [spine, rules, tasks, stats, decided] = await Promise.all([api("read"), api("rule/list", {pending: true}),
-    api("task/list"), api("rule/stats"), api("recall", {type: "decision"})]);
-  drawSpine(spine.lines);
-  drawRules(rules);
-  fill("tasks", tasks.tasks.map(task => item(`${task.id} ${task.status}, ${task.priority}`, task.title)));
-  const reviews = stats.decisions.slice(0, 8).map(entry => item(`${entry.date} ${entry.actor}`, entry.text));
-  fill("decisions", [...reviews, ...facts(decided)]);
-  const share = row => row.share === null ? "–" : `${Math.round(row.share * 100)}% of ${row.proposals}`;
-  fill("stats", [...stats.buckets.map(row => item(row.confidence, share(row))),
-    ...stats.confident_rejected.map(row => item("Confident, yet rejected this week", `${row.body} (${row.reason})`))]);
+  say(event.reason.message, "bad");
+});
+
+async function act(name, given, done, afterwards = () => {}) {
+  const result = await api(name, given);
+  lastAsked++;  // an answer that is on its way is out of date
+  await afterwards(result);
+  say([result.duplicate ? "That is there already." : done, ...result.notices ?? []].join("\n"), "good");
+  await refresh();
 }
-refresh();
+
+function moreButton(id, left, redraw) {
+  const showMore = () => {
+    limits[id] *= 3;
+    return redraw();
+  };
+  return left > 0 && link(`Show more (${left.toLocaleString("en")} left)`, showMore, "more");
+}
+
+// ---- The dialog
+
+let opener;
+
+function openDialog(title, ...children) {
+  const dialog = byId("dialog");
+  const focused = document.activeElement;
+  if (!dialog.open) opener = {key: focused.dataset.key, panel: focused.closest("section")};
+  byId("title").textContent = title;
+  byId("content").replaceChildren(...present(children));
+  if (!dialog.open) dialog.showModal();
+  (dialog.querySelector("textarea") ?? byId("title")).focus();
+}
+const closeDialog = () => byId("dialog").close();
+byId("dialog").onclose = () => {
+  document.body.append(byId("status"));
+  if (opener.panel) focusOn(opener.key, opener.panel);
+};
+
+function askWhy(title, text, verb, action) {
+  openDialog(title, make("p", {}, text), form(action, row(field("Why (optional)", "reason"), submit(verb))));
+  byId("content").querySelector("input").focus();
+}
+
+// ---- Entries
+
+const CORRECTABLE = ["note", "fact", "skill", "decision", "correction", "episode", "state", "context"];
+const entryLink = (id, text = id) => link(text, () => openEntry(id), id);
+const correctionsOf = entry => (entry.linked_from ?? []).filter(one => one.startsWith("supersedes:"));
+
+function relation(text, direction) {
+  const [kind, id] = [text.slice(0, text.indexOf(":")), text.slice(text.indexOf(":") + 1)];
+  const words = {"supersedes to": "corrects", "supersedes from": "corrected by", "forgets from": "crossed out by"};
+  const label = words[`${kind} ${direction}`] ?? kind.replace("_", " ");
+  return make("div", {}, label + " ", /^[0-9a-f]{12}$/.test(id) ? entryLink(id) : id);
+}
+function entryMarks(entry) {
+  return [correctionsOf(entry).length > 0 && mark("superseded"), entry.forgotten && mark("forgotten")];
+}
+function entryItem(entry) {
+  const start = entry.text.slice(0, 300);
+  const isOut = entry.forgotten || correctionsOf(entry).length > 0;
+  return item(entryLink(entry.id, `${entry.date} ${entry.time.slice(0, 5)}`),
+    soft(entry.type, entry.actor, entry.automatic && "automatic"), entryMarks(entry),
+    make("p", {className: isOut ? "struck" : ""}, start, start !== entry.text && cutMark(entry.id)));
+}
+const cutMark = id => link("… (cut: open it all)", () => openEntry(id), "all " + id);
+
+async function openEntry(id) {
+  const {entries} = await api("show", {what: id});
+  if (entries.length > 1) return openDialog(`What ${id} wrote`, entries.slice(0, 200).map(entryItem));
+  const [entry] = entries;
+  openDialog(`${entry.type} ${entry.id}`, entryMarks(entry), make("p", {}, entry.text), details([
+    ["Written", `${entry.date} ${entry.time.slice(0, 5)}`], ["By", entry.actor], ["Why", entry.reason],
+    ["Tags", entry.tags?.join(", ")], ["About", entry.entities?.join(", ")], ["Files", entry.files?.join("\n")],
+    ["Links", entry.links?.map(one => relation(one, "to"))],
+    ["Linked from", entry.linked_from?.map(one => relation(one, "from"))],
+  ]), row(entryActions(entry)));
+}
+function entryActions(entry) {
+  const reopen = () => openEntry(entry.id);
+  if (entry.forgotten) {
+    return [button("Restore", () => act("forget", {id: entry.forgotten_by}, "Restored.", reopen)),
+      entry.written_by && hint("If its whole import or update was forgotten, all of that is restored.")];
+  }
+  if (entry.type === "task") return [button("Open the task", () => openTask(entry.data.key ?? entry.id))];
+  if (!CORRECTABLE.includes(entry.type)) return [];
+  const forget = ({reason}) => act("forget", {id: entry.id, reason}, "Forgotten. Agents no longer get it.", reopen);
+  return [!correctionsOf(entry).length && button("Correct", () => correctEntry(entry)),
+    button("Forget", () => askWhy("Forget this entry", entry.text.slice(0, 1000), "Forget", forget))];
+}
+function correctEntry(entry) {
+  const save = ({text}) => act("add", {text, supersedes: entry.id}, "Corrected.", added => openEntry(added.id));
+  openDialog("Correct this entry", hint("The old wording stays in the journal. Agents get the new one."),
+    form(save, row(textBox("What is right", "text", entry.text)), row(submit("Save"))));
+}
+
+// ---- Search, and the project's decisions
+
+let question = null;
+
+function doubts(fact) {
+  const since = (label, other) => other && [mark(`${label} ${other.date}: `), entryLink(other.id, other.text)];
+  return present([since("Replaced on", fact.replaced_by), since("See the later entry of", fact.later),
+    fact.gone && mark("File gone: " + fact.gone.slice(0, 3).join(", "))]);
+}
+function factItem(fact) {
+  const kind = fact.task ? `${fact.task}, now ${fact.status}` : fact.type;
+  return item(entryLink(fact.id, fact.date), soft(kind, fact.actor, fact.replaces && "replaces " + fact.replaces),
+    make("p", {}, fact.text, fact.cut && cutMark(fact.id)), doubts(fact));
+}
+async function drawFacts(id, given, ifEmpty) {
+  const found = await api("recall", {...given, limit: limits[id]});
+  const more = limits[id] < 1000 && moreButton(id, found.more, () => drawFacts(id, given, ifEmpty));
+  const rules = found.constraints.rows.map(rule => item(soft("rule", rule.scope), make("p", {}, rule.body)));
+  fill(id, [...rules, ...found.facts.map(factItem), more], ifEmpty);
+}
+function drawHits() {
+  if (question === null) return fill("hits", [], "Ask in plain words, such as: why did we change the database?");
+  return drawFacts("hits", {query: question}, "Nothing matches. Try other words.");
+}
+byId("search").onsubmit = event => {
+  event.preventDefault();
+  question = event.target.query.value;
+  limits.hits = 20;
+  return drawHits();
+};
+const drawDecisions = () =>
+  drawFacts("decisions", {type: "decision"}, "None yet. Record one with: vardemem decision add 'what was decided'");
+
+// ---- Tasks
+
+let withClosedTasks = false;
+
+async function drawTasks() {
+  const {tasks, more} = await api("task/list", {all: withClosedTasks, limit: limits.tasks});
+  const toggle = () => {
+    withClosedTasks = !withClosedTasks;
+    return drawTasks();
+  };
+  const taskItem = task => item(link(task.id, () => openTask(task.id)),
+    soft(task.status, task.priority, task.assignee, task.blocked_reason), make("p", {}, task.title));
+  const none = !tasks.length && hint("None is open. Add one with: vardemem task add 'a title'");
+  const switcher = link(withClosedTasks ? "Hide done tasks" : "Show done tasks too", toggle, "done");
+  fill("tasks", [...tasks.map(taskItem), none, moreButton("tasks", more, drawTasks), switcher]);
+}
+async function openTask(id) {
+  const {history, decisions, title, actor, reasoning, notices, ...task} = await api("task/show", {id});
+  const text = value => [value].flat().map(one => typeof one === "object" ? JSON.stringify(one) : one).join("\n");
+  const fields = Object.entries(task).map(([name, value]) => [name.replaceAll("_", " "), text(value)]);
+  const change = one => item(entryLink(one.id, `${one.date} ${one.time.slice(0, 5)}`), soft(one.actor),
+    make("p", {}, one.text), one.reason && hint("Why: " + one.reason));
+  openDialog(task.id, make("p", {}, title),
+    details([...fields.slice(1), ["decisions", decisions.map(one => make("div", {}, entryLink(one.id, one.title)))]]),
+    make("h3", {}, "History"), history.map(change));
+}
+
+// ---- The spine
+
+let lines = [];
+let place = null;  // what is open: a day of the line, and the day itself if its entries are shown
+const span = line => `${line.first}..${line.last}`;
+const lineWith = day => lines.find(line => day <= line.last) ?? lines.at(-1);
+
+function describeLine(line) {
+  if (line.days === 1) return line.first;
+  return `${line.first} to ${line.last}, ${line.days} days${line.written ? "" : ", no summary yet"}`;
+}
+function stripBlock(line) {
+  const block = button("", () => goTo({within: line.first}), "", line.first);
+  block.className = !line.written ? "due" : line.days > 1 ? "summed" : "day";
+  block.title = block.ariaLabel = `${describeLine(line)}: ${line.text}`;
+  block.style.flexGrow = Math.sqrt(line.days);
+  return block;
+}
+async function drawSpine() {
+  ({lines} = await api("read"));
+  byId("strip").hidden = byId("go").hidden = !lines.length;
+  fill("strip", lines.map(stripBlock));
+  const due = lines.filter(line => !line.written).length;
+  const key = `Short: one day. Solid: summed up. Striped: due (${due}).`;
+  fill("ends", lines.length ? [soft(lines[0].first), soft(key), soft(lines.at(-1).last)] : [],
+    "Nothing is recorded yet. Work with your agent, or bring in the project's history: vardemem import --git");
+  if (lines.length) await goTo(place ?? {within: lines.at(-1).first}, !place);
+}
+byId("strip").onkeydown = event => {
+  const {previousSibling, nextSibling} = event.target;
+  const {firstChild, lastChild} = byId("strip");
+  const blocks = {ArrowLeft: previousSibling, ArrowRight: nextSibling, Home: firstChild, End: lastChild};
+  if (event.key in blocks) event.preventDefault();
+  blocks[event.key]?.focus();
+};
+byId("go").onsubmit = event => {
+  event.preventDefault();
+  return goTo({within: event.target.date.value, day: event.target.date.value});
+};
+
+async function goTo(wanted, isMove = true) {
+  place = wanted;
+  const line = lineWith(place.within);
+  const at = lines.indexOf(line);
+  const blocks = [...byId("strip").children];
+  blocks.forEach((block, index) => Object.assign(block, {ariaPressed: index === at, tabIndex: index === at ? 0 : -1}));
+  if (isMove) {
+    limits.days = 100;
+    byId("days").scrollTop = 0;
+    byId("strip").scrollLeft = blocks[at].offsetLeft - byId("strip").offsetLeft - byId("strip").clientWidth / 2;
+  }
+  drawLine(line, lines[at - 1], lines[at + 1]);
+  await drawDays();
+}
+function drawLine(line, earlier, later) {
+  const step = (text, other) => other && button(text, () => goTo({within: other.first}), "step");
+  const crossOut = () => act("forget", {range: span(line), text: line.text}, "Crossed out. The line is due again.");
+  const showNewer = error => drawSpine().then(() => Promise.reject(error));
+  fill("line", [make("h3", {}, describeLine(line)), make("p", {}, line.text), row(step("Earlier", earlier),
+    step("Later", later), "author" in line && button("Cross out this summary", () => crossOut().catch(showNewer)),
+    line.author && soft("Summed up by " + line.author))]);
+}
+async function drawDays() {
+  const asked = place;
+  const line = lineWith(place.within);
+  const day = place.day ?? (line.days === 1 ? line.first : null);
+  const answer = await (day ? api("show", {what: day}) : api("read", {range: span(line), budget: line.days + 12}));
+  const found = answer.entries ?? answer.lines;
+  if (asked !== place) return;
+  const dayItem = ({first, text}) => item(link(first, () => goTo({within: first, day: first})), make("p", {}, text));
+  const back = day && line.days > 1 && link(`All ${line.days} days of this line`, () => goTo({within: line.first}));
+  fill("days", [back, ...found.slice(0, limits.days).map(day ? entryItem : dayItem),
+    !found.length && hint(`Nothing is recorded on ${day}.`), moreButton("days", found.length - limits.days, drawDays)]);
+}
+
+// ---- Rules
+
+const NEW_RULE = {body: "", scope: "workspace", tags: [], paths: [], importance: "important", kind: "procedure"};
+let listing = {rules: [], candidates: [], problems: []};
+
+function ruleFields(rule) {
+  const text = textBox("Wording", "text", rule.body);
+  const tags = textBox("Only for these tags", "tags", rule.tags.join(", "), "any work");
+  if (rule.unreviewed) return row(text, tags);
+  return row(text, textBox("Scope", "scope", rule.scope), tags,
+    textBox("Only for these paths", "paths", rule.paths.join(", "), "any file"),
+    choice("Grade", "grade", rule.importance, ["mandatory", "important", "advisory"]),
+    choice("Kind", "kind", rule.kind, ["procedure", "knowledge", "preference"]),
+    choice("Pinned", "pin", rule.pinned ? "yes" : "no", ["no", "yes"]));
+}
+function addRule() {
+  const add = ({where, ...given}) =>
+    act("rule/add", {...given, global: where === "every project"}, "The rule is in force.", closeDialog);
+  openDialog("Add a rule", form(add, ruleFields(NEW_RULE),
+    row(choice("For", "where", "this project", ["this project", "every project"]), submit("Add"))));
+}
+byId("add-rule").onclick = addRule;
+
+function rewordRule(rule) {
+  const save = given => act("rule/edit", {id: rule.path, ...given}, "Saved.", closeDialog);
+  openDialog("Reword this rule", form(save, ruleFields(rule), row(submit("Save"))));
+}
+function ruleItem(rule) {
+  const verb = rule.unreviewed ? "Revoke" : "Retire";
+  const retire = ({reason}) => act("rule/retire", {id: rule.path, reason}, `${verb}d.`, closeDialog);
+  return item(make("p", {}, rule.body),
+    make("p", {}, soft(rule.unreviewed ? "unreviewed" : rule.importance, rule.kind, rule.scope, rule.pinned && "pinned",
+      rule.personal && "for every project", rule.tags.map(tag => "#" + tag), rule.paths, "id " + rule.id,
+      rule.delivered === "never" ? "never delivered" : "delivered " + rule.delivered)),
+    link("Reword", () => rewordRule(rule), "reword " + rule.id),
+    link(verb, () => askWhy(`${verb} this rule`, rule.body, verb, retire), "retire " + rule.id));
+}
+function drawRules() {
+  const wanted = byId("filter").value.toLowerCase();
+  const words = rule => [rule.body, rule.id, rule.scope, rule.importance, ...rule.tags, ...rule.paths].join(" ");
+  const rules = listing.rules.filter(rule => words(rule).toLowerCase().includes(wanted));
+  fill("rules", [...listing.problems.map(problem => item(mark("Not in force"), make("p", {}, problem))),
+    ...rules.slice(0, limits.rules).map(ruleItem), moreButton("rules", rules.length - limits.rules, drawRules)],
+  wanted ? "No rule has those words." : "None yet. Add one, or approve a candidate.");
+}
+byId("filter").oninput = drawRules;
+
+// ---- Candidates. A card never moves or is redrawn, so edits stay, and no other card slides under the pointer.
+
+const cards = new Map();
+
+function candidateCard(rule) {
+  const card = item();
+  const decide = (name, given, done) => act(name, {id: rule.id, ...given}, done, () => settle(rule, done, true));
+  const fields = make("fieldset", {},
+    form(given => decide("rule/approve", given, "Approved."), ruleFields(rule), row(submit("Approve"))),
+    form(given => decide("rule/reject", given, "Rejected."),
+      row(field("Reason to reject", "reason"), make("button", {}, "Reject"))));
+  const replaced = listing.rules.filter(old => rule.replaces.includes(old.id));
+  card.classList.add("candidate");
+  card.append(make("div", {className: "row ends", tabIndex: -1}), ...present([
+    rule.evidence.map(text => hint("Evidence: " + text)), replaced.map(old => hint("Replaces: " + old.body))]), fields);
+  card.firstChild.append(soft(rule.personal && "for every project", rule.actor, rule.date,
+    `confidence ${rule.confidence ?? "not given"}`));
+  return {card, fields, origin: card.firstChild.firstChild};
+}
+function settle(rule, outcome, isOurs) {
+  const {card, fields} = cards.get(rule.id);
+  const head = card.firstChild;
+  head.style.minHeight = head.offsetHeight + "px";
+  head.replaceChildren(...present([make("b", {}, outcome), isOurs && link("Undo", () => undo(rule.id))]));
+  if (isOurs || fields.contains(document.activeElement)) head.focus({preventScroll: true});
+  fields.disabled = true;
+}
+const undo = id => act("rule/undo", {id}, "It is a candidate again.");
+
+function reopenCard({card, fields, origin}) {
+  const hadFocus = card.contains(document.activeElement);
+  card.firstChild.replaceChildren(origin);
+  fields.disabled = false;
+  if (hadFocus) card.firstChild.focus({preventScroll: true});
+}
+function drawQueue() {
+  const shown = listing.candidates.slice(0, limits.queue);
+  for (const rule of shown) {
+    if (!cards.has(rule.id)) {
+      cards.set(rule.id, candidateCard(rule));
+      byId("queue").append(cards.get(rule.id).card);
+    }
+    if (cards.get(rule.id).fields.disabled) reopenCard(cards.get(rule.id));
+  }
+  for (const [id, {fields}] of cards) {
+    if (!fields.disabled && !listing.candidates.some(rule => rule.id === id)) settle({id}, "Decided elsewhere.", false);
+  }
+  fill("no-candidates", [moreButton("queue", listing.candidates.length - shown.length, drawQueue)],
+    shown.length ? "" : "None is waiting. When an agent proposes a rule, it appears here.");
+}
+
+async function loadRules() {
+  const asked = ++lastAsked;
+  const fresh = await api("rule/list", {pending: true});
+  if (asked !== lastAsked) return;
+  const content = one => JSON.stringify([one.rules, one.problems]);
+  const hasChanged = content(fresh) !== content(listing);
+  listing = fresh;
+  if (hasChanged || !byId("rules").firstChild) drawRules();
+  drawQueue();
+}
+
+// ---- Decisions on rules, and the chart
+
+function verdictItem(entry, isLatest) {
+  const {verdict, rule, original} = entry.data;
+  const canUndo = isLatest && ["approved", "rejected"].includes(verdict);
+  return item(soft(entry.date, entry.actor), make("p", {}, entry.text), entry.reason && hint("Why: " + entry.reason),
+    original && !entry.text.endsWith(original) && hint("First wording: " + original),
+    canUndo && link("Undo", () => undo(rule), "undo " + rule));
+}
+async function drawVerdicts() {
+  const stats = await api("rule/stats", {limit: limits.verdicts});
+  const isLatest = entry => entry === stats.decisions.find(other => other.data?.rule === entry.data.rule);
+  const items = stats.decisions.filter(entry => entry.data).map(entry => verdictItem(entry, isLatest(entry)));
+  fill("verdicts", [...items, moreButton("verdicts", stats.more_decisions, drawVerdicts)],
+    "None yet. Each approval, rejection and change is listed here.");
+  drawStats(stats);
+}
+function shape(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+// For each day with a decision: the share approved on that day and the days before it, back to at least ten decisions.
+function shares(days) {
+  const decided = days.filter(day => day.approved + day.rejected);
+  return decided.map((day, at) => {
+    let [approved, total] = [0, 0];
+    for (; at >= 0 && total < 10; at--) {
+      approved += decided[at].approved;
+      total += decided[at].approved + decided[at].rejected;
+    }
+    return {date: day.date, share: approved / total, total};
+  });
+}
+function chart(days) {
+  const [first, last] = [days[0].date, days.at(-1).date];
+  const length = Date.parse(last) - Date.parse(first);
+  const x = date => `${length ? 13 + 85 * (Date.parse(date) - Date.parse(first)) / length : 55}%`;
+  const y = share => 135 - 125 * share;
+  const points = shares(days);
+  const grid = [0, .5, 1].flatMap(share => [shape("line", {x1: "11%", x2: "100%", y1: y(share), y2: y(share)}),
+    shape("text", {x: 0, y: y(share) + 4}, `${share * 100}%`)]);
+  const steps = points.slice(1).map((point, at) => shape("line",
+    {class: "share", x1: x(points[at].date), y1: y(points[at].share), x2: x(point.date), y2: y(point.share)}));
+  const dots = points.map(point => shape("circle", {cx: x(point.date), cy: y(point.share), r: 3},
+    shape("title", {}, `${point.date}: ${Math.round(point.share * 100)}% of the last ${point.total}`)));
+  const adopted = days.filter(day => day.approved + day.added).map(day => shape("line",
+    {class: "adopted", x1: x(day.date), x2: x(day.date), y1: 141, y2: 152},
+    shape("title", {}, `${day.date}: ${count(day.approved + day.added, "rule")} adopted`)));
+  const ends = [shape("text", {x: "11%", y: 170}, first),
+    shape("text", {x: "100%", y: 170, "text-anchor": "end"}, last)];
+  return shape("svg", {role: "img", "aria-label": "The share of proposals approved, over time"},
+    ...grid, ...steps, ...dots, ...adopted, ...ends);
+}
+function drawStats({days, buckets, confident_rejected}) {
+  if (!shares(days).length) return fill("stats", [], "A chart appears here once you have decided on a candidate.");
+  const share = one => one.share !== null && `${Math.round(one.share * 100)}% of ${one.proposals}`;
+  const note = hint("Of the last ten decisions or so. Green marks are days on which rules were adopted. " +
+    "This shows no cause: a change after a rule may have other reasons.");
+  fill("stats", [chart(days), note, details(buckets.map(one => ["Confidence " + one.confidence, share(one)])),
+    confident_rejected.map(one => item(soft("Confident, yet rejected this week"), make("p", {}, one.body)))]);
+}
+
+// ---- Starting, and keeping up
+
+const refresh = () => Promise.all([loadRules(), drawSpine(), drawTasks(), drawVerdicts(), drawDecisions(), drawHits()]);
+
+function lookForCandidates() {
+  if (!document.hidden && !document.querySelector("[aria-busy=true]")) loadRules().catch(() => {});
+}
+async function start() {
+  const {project, operations} = await request("/api");
+  byId("project").textContent = document.title = `${project} · vardemem`;
+  byId("read-only").hidden = operations.some(one => one.name === "rule approve");
+  await refresh();
+  byId("words").open = !lines.length;
+  setInterval(lookForCandidates, 2000);
+}
+start();
 """
 
 
-def review_page(nonce: str) -> str:
+def html_page(nonce: str, body: str, script: str = "") -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<title>vardemem</title><style nonce="{nonce}">{REVIEW_STYLE}</style>{REVIEW_BODY}'
-        f'<script nonce="{nonce}">{REVIEW_SCRIPT}</script></html>'
+        f'<title>vardemem</title><style nonce="{nonce}">{REVIEW_STYLE}</style>{body}'
+        f'<script nonce="{nonce}">{script}</script></html>'
     )
 
 
@@ -13520,6 +14596,7 @@ def review_page(nonce: str) -> str:
 # ======================================================================================================================
 
 
+OWN_TERMINAL = "For one, run serve in a terminal of your own."
 PAGE_POLICY = "connect-src 'self'; frame-ancestors 'none'; base-uri 'none'"
 
 
@@ -13572,10 +14649,14 @@ class Gate:
             raise HttpError(401, f"The token is missing or wrong. {remedy}")
         return False
 
-    def answer(self, method: str, path: str, body: bytes, reviewer: bool) -> object:
+    def project_name(self) -> str:
+        store = self.call.store
+        return os.path.basename(store.project.home if store.project else store.root)
+
+    def answer(self, method: str, path: str, body: bytes, reviewer: bool, from_browser: bool) -> object:
         operations = offered(reviewer)
         if path.rstrip("/") == "/api":
-            return {"operations": list(map(describe_route, operations.values()))}
+            return {"operations": list(map(describe_route, operations.values())), "project": self.project_name()}
         name = path.removeprefix("/api").strip("/").replace("/", " ")
         if name not in OPERATIONS:
             raise HttpError(404, "There is no such route. GET /api lists them.")
@@ -13590,6 +14671,9 @@ class Gate:
         call = self.call.again()
         call.as_json = True
         call.ask = (lambda question: "y") if reviewer else None  # the reviewer's click is the yes
+        call.delivers = not (reviewer or from_browser)
+        if reviewer and isinstance(given, dict) and name != "rule prefer" and given.pop("global", False):
+            call.personal = True
         return serve_operation(call, operations[name], given)
 
 
@@ -13643,8 +14727,9 @@ def http_handler(gate: Gate, main_thread: MainThread) -> Any:
             body = self.rfile.read(int(length))
             path = self.path.partition("?")[0]
             if path == "/":
-                return "text/html", review_page(nonce)
-            return "application/json", to_json(main_thread.run(lambda: gate.answer(self.command, path, body, reviewer)))
+                return "text/html", html_page(nonce, REVIEW_BODY, REVIEW_SCRIPT)
+            request = (self.command, path, body, reviewer, "Origin" in self.headers)
+            return "application/json", to_json(main_thread.run(lambda: gate.answer(*request)))
 
         def respond(self) -> None:
             nonce = os.urandom(12).hex()
@@ -13655,6 +14740,8 @@ def http_handler(gate: Gate, main_thread: MainThread) -> Any:
                 status, message = http_failure(error)
                 kind = "application/json"
                 text = to_json({"error": message})
+                if status == 401 and "text/html" in self.headers.get("Accept", ""):
+                    kind, text = "text/html", html_page(nonce, EXPIRED_BODY)
             self.send_response(status)
             self.send_header("Content-Type", kind + "; charset=utf-8")
             self.send_header("Content-Length", str(size(text)))
@@ -13699,6 +14786,13 @@ def serve_http(call: Call, port: int = 0) -> NoReturn:
         facts["review"] = f"{url}/?token={gate.reviewer_token}"
     lines = [f"{name}: {value}" for name, value in facts.items()]
     print(to_json(facts) if call.as_json else "\n".join(lines), flush=True)
+    if not gate.reviewer_token:
+        why = f"in {call.host}'s shell" if call.host else "outside a terminal, or with a pipe"
+        print(
+            f"There is no review link, since it can approve rules and serve was started {why}. {OWN_TERMINAL}",
+            file=sys.stderr,
+            flush=True,
+        )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     main_thread.serve_forever()
 
@@ -13708,16 +14802,15 @@ def serve_http(call: Call, port: int = 0) -> NoReturn:
 # ======================================================================================================================
 
 
-def own_command(environ: Mapping[str, str]) -> str:
-    """How to run this program from the shell that has this environment."""
-    script = os.path.abspath(sys.argv[0])
-    if os.path.basename(script) != "vardemem":  # then perhaps the launcher imported this file
-        script = os.path.join(os.path.dirname(os.path.abspath(__file__)).removesuffix("/spare"), "vardemem")
-    if not os.path.isfile(script):
-        return f"{shell_word(sys.executable)} {shell_word(os.path.abspath(__file__))}"
-    on_path = (os.path.join(folder, "vardemem") for folder in environ.get("PATH", "").split(":"))
-    found = next(filter(os.path.isfile, on_path), "")
-    return "vardemem" if found and os.path.samefile(found, script) else shell_word(script)
+def own_command(call: Call) -> str:
+    """How to run this program from the caller's shell."""
+    is_launched = sys.argv[0] == "-c" and sys.flags.isolated
+    script = launcher_path(call) if is_launched else absolute_path(sys.argv[0]).removesuffix(".exe")
+    if os.path.basename(script) != "vardemem" or not (os.path.isfile(script) or os.path.isfile(script + ".exe")):
+        return f"{shell_word(slashed(sys.executable))} {shell_word(absolute_path(__file__))}"
+    on_path = (join_path(folder, "vardemem") for folder in call.environ.get("PATH", "").split(os.pathsep))
+    found = next((path for path in on_path if os.path.isfile(path) or os.path.isfile(path + ".exe")), "")
+    return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)
 
 
 def names_in(environ: Mapping[str, str]) -> dict[str, str]:
@@ -13741,7 +14834,7 @@ def new_call(folder: str, given: Mapping[str, Any]) -> Call:
         call.named = call.path(named)
     flags = non_empty(dir=call.named if "dir" in given else "", agent=given.get("agent"))
     words = [f"--{name} {shell_word(one_line(value))}" for name, value in flags.items()]
-    call.command = call.own_command = " ".join([own_command(environ), *words])
+    call.command = call.own_command = " ".join([own_command(call), *words])
     return call
 
 
@@ -13755,11 +14848,9 @@ HOOK_HELP = f"What a host runs, with its JSON on standard input. The events are:
 
 def read_payload() -> Data:
     """The host's JSON. It may leave the pipe open, so reading stops as soon as the JSON is whole."""
-    import select
-
     raw = b""
     deadline = time.monotonic() + 0.5
-    while select.select([0], [], [], max(deadline - time.monotonic(), 0))[0] and (chunk := os.read(0, 2**20)):
+    while has_input(deadline - time.monotonic()) and (chunk := os.read(0, 2**20)):
         raw += chunk
         if raw[-20:].rstrip().endswith(b"}"):
             try:
@@ -13814,6 +14905,7 @@ def run_hook(arguments: list[str]) -> None:
 
 COMMON_PARAMS = (
     Param("--dir", "the store to use (default: VARDEMEM_DIR, else the project's)", "path"),
+    Param("--global", "use the personal store, whose rules apply in every project", "flag"),
     Param("--json", "print data", "flag"),
 )
 QUOTING = "Quote text as one argument, after -- if it starts with a dash."
@@ -13889,6 +14981,12 @@ def split_command(arguments: list[str]) -> tuple[str, list[str]]:
     return " ".join(name), others
 
 
+def common_params(one: Operation) -> list[Param]:
+    """Those that every command takes, unless it has its own of the same name."""
+    own = [param.name for param in one.params]
+    return [param for param in (*COMMON_PARAMS, *IDENTITY) if param.name not in own]
+
+
 def build_parser(one: Operation) -> argparse.ArgumentParser:
     """A parser for this command alone. With a fixed width for its help, argparse need not import shutil (4 ms)."""
     import argparse
@@ -13900,14 +14998,12 @@ def build_parser(one: Operation) -> argparse.ArgumentParser:
     parser = Parser(
         "vardemem " + one.name,
         description=one.help,
-        epilog="Also: "
-        + ", ".join(param.flags[0] for param in (*COMMON_PARAMS, *one.identity))
-        + ". See: vardemem help",
+        epilog="Also: " + ", ".join(param.flags[0] for param in common_params(one)) + ". See: vardemem help",
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32, width=110),
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    for param in (*one.params, *COMMON_PARAMS, *one.identity):
+    for param in (*one.params, *common_params(one)):
         help = param.help if param in one.params else argparse.SUPPRESS
         if not param.flags:
             parser.add_argument(param.name, help=help, nargs=None if param.required else "?")
@@ -14030,7 +15126,7 @@ def interrupt_on_signals() -> None:
     """Treat the other ways of being stopped like Ctrl-C, so that no helper or temporary file outlives the process."""
     import signal
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
@@ -14043,6 +15139,14 @@ def terminal_call(given: Mapping[str, object]) -> Call:
     if os.isatty(2):
         call.memory.progress = ProgressLine()
     return call
+
+
+def use_personal_store(call: Call, given: Mapping[str, object]) -> None:
+    if "dir" in given:
+        raise Misuse("--global and --dir each name a store. Give one of them.")
+    call.personal = True
+    call.named = ""
+    call.command += " --global"
 
 
 def sandbox_advice(call: Call, one: Operation) -> str:
@@ -14065,6 +15169,8 @@ def run_command(one: Operation, arguments: list[str]) -> int:
     given = parse_arguments(one, arguments)
     fill_from_input(one, given)
     call = terminal_call(given)
+    if "global" in given and any(param.name == "global" for param in common_params(one)):
+        use_personal_store(call, given)
     if one.access == LOCAL or "answer" in given:
         interrupt_on_signals()
     try:
@@ -14098,7 +15204,7 @@ def dispatch(argv: Sequence[str]) -> int:
 def main(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="replace")
+            stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
     try:
         return dispatch(argv)
     except BrokenPipeError:  # the reader has seen enough

@@ -359,6 +359,7 @@ def test_a_start_leaves_some_dead_sessions_to_the_next_and_none_is_lost(world):
 def flushed(monkeypatch):
     """As on macOS, where only F_FULLFSYNC reaches the drive. Holds the inodes of the files that got it."""
     inodes = []
+    monkeypatch.setattr("sys.platform", "darwin")
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda handle, command: inodes.append(os.fstat(handle).st_ino))
     return inodes
@@ -378,6 +379,7 @@ def test_a_drive_that_refuses_a_full_flush_still_takes_the_entry(world, monkeypa
     def refuse(handle, command):
         raise OSError("Operation not supported")
 
+    monkeypatch.setattr("sys.platform", "darwin")
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", refuse)
     world.add("Planted entry")

@@ -372,7 +372,7 @@ def test_a_store_of_format_1_opens_whole(world):
         line["text"] for line in json.loads(run("read", "--budget", "12"))["lines"] if "author" in line
     ] == expected["summaries"]
     rules = json.loads(run("recall", "--constraints", "--tags", "web"))["constraints"]["rows"]
-    assert rules == [{**rule, "paths": []} for rule in expected["rules"]]
+    assert rules == [{**rule, "paths": [], "personal": False} for rule in expected["rules"]]
     assert json.loads(run("doctor"))["ok"]
 
 
