@@ -434,6 +434,7 @@ MONTHS = "january february march april may june july august september october no
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|[eyt]|ust|t?ember|ober)?\.?"
 DATE_SPELLINGS = {  # a pattern, and which of its groups hold the year, the month and the day
     r"(?<!\d)(\d{4})[-_/.](\d\d?)(?:[- ][a-z]{3,9}(?=/))?[-_/.](\d\d?)(?!\d)": (1, 2, 3),
+    r"(?<!\d)(\d{4})[年년] ?(\d\d?)[月월] ?(\d\d?)[日일]": (1, 2, 3),
     r"(?<![\da-z])((?:19|20)\d\d)([01]\d)([0-3]\d)(?:\d{4}|\d{6})?(?![\da-su-z])": (1, 2, 3),
     rf"(?<![a-z]){MONTH}[-_ ](\d\d?)(?:st|nd|rd|th)?[-_, ]+(\d{{4}})(?!\d)": (3, 1, 2),
     rf"(?<!\d)(\d\d?)(?:st|nd|rd|th|\.)?[-_ ](?:of )?{MONTH}[-_, ]+(\d{{4}})(?!\d)": (3, 2, 1),
@@ -1052,6 +1053,10 @@ def posix_path(path: str) -> str:
     return f"/{path[0].lower()}{path[2:]}" if WINDOWS and path[1:2] == ":" else path
 
 
+def is_program(path: str) -> bool:
+    return os.path.isfile(path) or (WINDOWS and os.path.isfile(path + ".exe"))
+
+
 def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
     """By a handle where that is possible, so that `stat` need not walk the whole path for each file."""
     if WINDOWS:
@@ -1268,6 +1273,11 @@ class Entry:
         return [*map(str, as_list(self.data.get("update_id")) + as_list(self.data.get("import_ids")))]
 
     @property
+    def copies(self) -> list[str]:
+        """The imports of all its copies, if it has come more than once. This is never stored."""
+        return [*map(str, as_list(self.data.get("copy_ids")))]
+
+    @property
     def is_imported(self) -> bool:
         return "import_ids" in self.data
 
@@ -1294,7 +1304,7 @@ class Entry:
 
     def record(self) -> Data:
         """The entry as `show --json` and `export` give it."""
-        data = without(self.data, "import_ids", "files" if self.files else "")
+        data = without(self.data, "import_ids", "copy_ids", "files" if self.files else "")
         fields = {**without(self.fields, "data"), **non_empty(files=self.files, data=data)}
         return {"id": self.id, "date": self.day, "time": self.time, "type": self.type, "text": self.text, **fields}
 
@@ -1829,12 +1839,15 @@ class Project:
         has_pointer = bool(self.git) and is_writable(self.common)
         if has_pointer:
             replace_file(self.pointer, f"{name} {self.key} {root}\n")
-        if not is_writable(self.data_home):
-            return
+        if is_writable(self.data_home):
+            self.keep_records(name, root, has_pointer)
+
+    def keep_records(self, name: str, root: str, has_pointer: bool) -> None:
         known_root = f"{self.data_home}/{name}/{ROOT_COMMIT}"
         if root not in ("none", "folder") and is_writable(known_root) and not os.path.exists(known_root):
             replace_file(known_root, root + "\n")
-        replace_file(f"{self.records}/{name}.home", self.home + "\n")
+        if not os.path.isdir(read_optional(f"{self.records}/{name}.home")):
+            replace_file(f"{self.records}/{name}.home", self.home + "\n")
         if root != "none" or not has_pointer:  # any new repository would match a record that has no root commit
             replace_file(f"{self.records}/{self.key}-{root}", name + "\n")
         if self.git:
@@ -1851,14 +1864,17 @@ def find_project(folder: str, data_home: str) -> Project | None:
     return None
 
 
+def folders_in(folder: str) -> list[str]:
+    """The first few hundred that are not hidden."""
+    names = sorted(list_folder(folder))[:300] if os.access(folder, os.R_OK) else []
+    return [f"{folder}/{name}" for name in names if name[0] != "." and os.path.isdir(f"{folder}/{name}")]
+
+
 def repositories_below(folder: str) -> list[str]:
-    """Those that are one or two folders down, among the first few hundred."""
-    names = [name for name in sorted(list_folder(folder))[:300] if name[0] != "."]
-    if found := [name for name in names if os.path.exists(f"{folder}/{name}/.git")]:
-        return found
-    readable = (name for name in names[:30] if os.access(f"{folder}/{name}", os.R_OK))
-    deeper = [f"{name}/{below}" for name in readable for below in sorted(list_folder(f"{folder}/{name}"))[:100]]
-    return [name for name in deeper if os.path.exists(f"{folder}/{name}/.git")]
+    """Those that are one folder down or, if there are none, two."""
+    below = folders_in(folder)
+    found = list(filter(git_folder, below)) or [top for one in below[:30] for top in folders_in(one) if git_folder(top)]
+    return [relative_path(top, folder) for top in found]
 
 
 def work_trees(project: Project) -> list[str]:
@@ -2481,8 +2497,10 @@ def check_rule_file(matter: dict[str, str], body: str, scope: str) -> None:
         raise Refusal("it names a scope other than its folder's. Move the file, or delete that line")
     if "\0" in body or "\ufffd" in body:
         raise Refusal("it is not UTF-8. Save it as UTF-8")
-    if not body or size(indent(body)) > RULE_LIMIT + 2 or "\n>>>>>>> " in body:
-        raise Refusal(f"its text must be 1 to {RULE_LIMIT:,} bytes, with no merge conflict")
+    if not body:
+        raise Refusal("it has no text")
+    if size(indent(body)) > RULE_LIMIT + 2 or "\n>>>>>>> " in body:
+        raise Refusal(f"its text must be at most {RULE_LIMIT:,} bytes, with no merge conflict")
 
 
 def parse_rule(folder: str, name: str, content: str) -> RuleText:
@@ -2832,13 +2850,20 @@ def day_of_file(name: str) -> str:
 def marker_for(entry: Entry) -> Entry:
     """An entry without any of its words, but with what other entries depend on."""
     data = pick(entry.data, "key", "number", "applied", "digest", "verdict", "rule", "after", "thread")
-    data.update(pick(entry.data, "update_id", "import_ids"))
+    data.update(pick(entry.data, "update_id", "import_ids", "file", "section", "since"))
     if "set" in entry.data:
         data["set"] = pick(as_object(entry.data["set"]), *WORDLESS_FIELDS, *REFERENCE_FIELDS)
     if entry.type in BOOKKEEPING_TYPES:  # its text is in no digest, so another clone's summary would stay current
         data["outdates"] = True
-    fields = {**pick(entry.fields, "actor", "links"), "redacted": True, **non_empty(data=data)}
+    fields = {**pick(entry.fields, "actor", "session", "links"), "redacted": True, **non_empty(data=data)}
     return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
+
+
+def note_copies(kept: Entry, one: Entry, other: Entry) -> None:
+    """The copy that counts names the imports of all copies, so that each can still be found."""
+    if one.writes != other.writes:
+        ids = {*one.writes, *other.writes, *one.copies, *other.copies}
+        kept.fields["data"] = {**kept.data, "copy_ids": sorted(ids)}
 
 
 def read_day(
@@ -2862,6 +2887,8 @@ def read_day(
             first = entries.setdefault(entry.id, entry)
             if entry.redacted > first.redacted or (entry.redacted == first.redacted and first.is_among(crossed_out)):
                 entries[entry.id] = entry
+            if first is not entry:
+                note_copies(entries[entry.id], first, entry)
     return sorted(entries.values(), key=lambda entry: entry.instant), problems
 
 
@@ -2889,20 +2916,23 @@ def entry_marks(entry: Entry) -> list[tuple[str, str]]:
     """The (kind, value) pairs by which an entry can be looked up."""
     applied = [("applied", str(mark)) for mark in as_list(entry.data.get("applied"))]
     if entry.type == FORGOTTEN:
-        return applied  # so that no hook applies its update again
+        session = [] if entry.is_imported else [("session", entry.fields.get("session", ""))]
+        return applied + session  # so that no hook or import records it again
     marks = [("mentions", title) for title in mentioned_titles(entry.text)] + marks_of_type(entry)
     marks += path_marks(entry)
     if not entry.fields:
         return marks
     marks += label_marks(entry) + applied
-    marks += [link.partition(":")[::2] for link in entry.links]
+    return marks + [link.partition(":")[::2] for link in entry.links] + list(origin_marks(entry))
+
+
+def origin_marks(entry: Entry) -> Iterator[tuple[str, str]]:
     if "file" in entry.data:
-        marks.append(("source", str(entry.data["file"])))
+        yield "source", str(entry.data["file"])
     if "title" in entry.data:
-        marks.append(("title", name_key(str(entry.data["title"]))))
+        yield "title", name_key(str(entry.data["title"]))
     if "session" in entry.fields and (entry.type in DIARY_TYPES or "applied" in entry.data):
-        marks.append(("session", entry.fields["session"]))
-    return marks
+        yield "session", entry.fields["session"]
 
 
 def path_marks(entry: Entry) -> list[tuple[str, str]]:
@@ -2969,7 +2999,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITH
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 11  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 12  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
@@ -3123,12 +3153,16 @@ class Loader:
         self.db.execute("INSERT INTO rules VALUES (?, ?, ?, ?)", row)
 
     def load_day(self, day: str) -> None:
-        """Read a day's files, and replace its rows from the first that differs."""
         paths = [path for (path,) in self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))]
         entries, problems = read_day(day, paths, {id for (id,) in self.db.execute(SELECT_REDACTED)}, self.forgotten)
-        entries = set_aside_forgotten(entries, self.forgotten)
         self.report(day, "journal", problems)
-        number = day_number(day)
+        self.replace_rows(day_number(day), set_aside_forgotten(entries, self.forgotten))
+        self.describe_day(day_number(day))
+        if self.forgotten or any(entry.type == "forget" for entry in entries):
+            self.note_crossings()
+
+    def replace_rows(self, number: int, entries: list[Entry]) -> None:
+        """Those of a day, from the first that differs."""
         first, last = rows_of_days(number, number)
         rows = [entry_row(n, entry) for n, entry in enumerate(entries, first)]
         old_rows = self.db.execute("SELECT * FROM entries WHERE n BETWEEN ? AND ?", (first, last)).fetchall()
@@ -3144,9 +3178,6 @@ class Loader:
         self.db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?)", marks)
         self.db.execute("INSERT OR IGNORE INTO unsearched VALUES (?, ?)", (number, start))
         self.db.execute("UPDATE unsearched SET start = min(start, ?) WHERE day = ?", (start, number))
-        self.describe_day(number)
-        if self.forgotten or any(entry.type == "forget" for entry in entries):
-            self.note_crossings()
 
     def note_crossings(self) -> None:
         forgotten = load_forgotten(self.db)
@@ -3154,9 +3185,9 @@ class Loader:
         self.forgotten = forgotten
 
     def days_of(self, id: str) -> set[str]:
-        """Those that an entry or a whole write may be on. A write's later copies may hide its own."""
+        """Those that an entry or a whole write is on."""
         days = self.db.execute("SELECT day FROM entries WHERE id = ?", (id,)).fetchall()
-        of_write = f"SELECT DISTINCT day FROM entries WHERE instr(fields, ?) OR type = '{FORGOTTEN}'"
+        of_write = "SELECT DISTINCT day FROM entries WHERE instr(fields, ?)"
         return {day for (day,) in days or self.db.execute(of_write, (id,))}
 
     def note_marks(self, marks: Iterable[tuple[int, str, str]]) -> None:
@@ -3174,8 +3205,11 @@ class Loader:
 
     def follow_marks(self) -> None:
         """Bring up to date what the changed entries point at: the days of those they replace, and their tasks."""
-        for day in {day for id in self.marked["redacts"] | self.switched for day in self.days_of(id)}:
-            self.load_day(day)
+        self.switched |= self.marked["redacts"]
+        for _ in range(10):  # reading a day again may change which copy of a crossing-out counts
+            ids, self.switched = self.switched, set()
+            for day in sorted({day for id in ids for day in self.days_of(id)}):
+                self.load_day(day)
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
                 self.describe_day(n >> DAY_SHIFT)
@@ -3201,7 +3235,7 @@ class Loader:
         standing = [entry for entry in entries if entry.standing]
         diary = [entry for entry in standing if entry.type in DIARY_TYPES]
         shown = diary or standing or [DayEntry(0, 0, "(corrected later)")]
-        best = json.dumps([(one.weight if diary else 0, len(one.text), line_headline(one.text)) for one in shown[:8]])
+        best = json.dumps(list(map(headline_row, shown[:8])))
         figures = (day, zlib.crc32(best.encode()), *day_figures(diary, entries))
         self.db.execute("REPLACE INTO days VALUES (?, ?, ?, ?, ?, ?, ?, ?)", figures)
         self.db.execute("REPLACE INTO day_lines VALUES (?, ?, ?)", (day, join_headlines(shown), best))
@@ -3230,6 +3264,11 @@ class Loader:
             for (key,) in self.db.execute(rivals, (kind, number)).fetchall():
                 free = "SELECT max(number) + 1 FROM tasks WHERE kind = ?"
                 self.db.execute(f"UPDATE tasks SET number = ({free}) WHERE key = ?", (kind, key))
+
+
+def headline_row(entry: DayEntry) -> tuple[int, int, str]:
+    """A Headline, but for its day."""
+    return entry.weight if entry.type in DIARY_TYPES else 0, len(entry.text), line_headline(entry.text)
 
 
 def day_figures(diary: list[DayEntry], entries: list[DayEntry]) -> tuple[int, ...]:
@@ -3506,8 +3545,8 @@ class Index(IndexFile):
 
     def of_write(self, id: str, limit: int = UNLIMITED) -> list[Entry]:
         """The entries of one import or update."""
-        likely = self.entries(f"instr(fields, ?) AND type != 'forget' ORDER BY n LIMIT {limit}", f'"{id}"')
-        return [entry for entry in likely if id in entry.writes]
+        likely = self.entries(f"instr(fields, ?) ORDER BY n LIMIT {limit}", f'"{id}"')
+        return [entry for entry in likely if id in entry.writes + entry.copies]
 
     def entry(self, id: str) -> Entry:
         """The entry that a user means by an id, or by the start of one."""
@@ -3620,11 +3659,12 @@ class Index(IndexFile):
         order = "ORDER BY weight DESC, type DESC, n DESC"
         return self.entries(f"type IN ('fact', 'skill') AND {NOT_SUPERSEDED} {order} LIMIT {limit}")
 
-    def newest_reports(self, until: int, limit: int) -> list[Entry]:
+    def newest_reports(self, until: int, first_day: str = FIRST_DAY, limit: int = UNLIMITED) -> list[Entry]:
         """The newest entries that tell of work. Imported commits, facts and undated text do not."""
         is_background = """type IN ('fact', 'skill') OR instr(fields, '"commit": ') OR instr(fields, '"dated_by": ')"""
         wanted = f"+type IN {sql_list(DIARY_TYPES)} AND NOT ({IS_IMPORTED} AND ({is_background})) AND {NOT_SUPERSEDED}"
-        return self.entries(f"{wanted} AND +instant <= ? ORDER BY n DESC LIMIT {limit}", until)
+        start, _ = rows_of_days(day_number(first_day), 0)
+        return self.entries(f"n >= ? AND {wanted} AND +instant <= ? ORDER BY n DESC LIMIT {limit}", start, until)
 
     def total(self, what: Literal["changes", "decisions", "lasting"]) -> int:
         return int(self.value(f"SELECT total({what}) FROM days"))
@@ -4284,6 +4324,7 @@ if TYPE_CHECKING:
         duplicate: str  # what the thing with this id is, if nothing new was stored
         revoke: str
         candidate: str
+        verdict: str  # the id of the entry that records a person's decision
         replaces: int
 
 
@@ -4350,16 +4391,16 @@ class StandIns:
         self.used: dict[str, str] = {}
         self.any_written = memory.index.has_summaries()
 
+    def current_parts(self, line: SpineLine) -> list[Summary]:
+        summaries = self.memory.index.summaries_within(line["first"], line["last"]) if self.any_written else []
+        return [one for one in summaries if one.text and one.version == self.days.version(one.span)]
+
     def from_parts(self, line: SpineLine) -> str:
         """The widest summaries of its parts, and a count of the days that they leave out."""
-        if not self.any_written:
-            return ""
         days = self.days
-        summaries = self.memory.index.summaries_within(line["first"], line["last"])
-        current = [one for one in summaries if one.text and one.version == days.version(one.span)]
         parts: list[Summary] = []
         covered: set[int] = set()
-        for summary in sorted(current, key=lambda one: -len(days.within(one.span))):
+        for summary in sorted(self.current_parts(line), key=lambda one: -len(days.within(one.span))):
             if len(parts) < 3 and covered.isdisjoint(days.within(summary.span)):
                 parts.append(summary)
                 covered.update(days.within(summary.span))
@@ -4386,20 +4427,17 @@ def spine_budget(page_lines: int) -> int:
     return max(min(page_lines * 2 // 3, page_lines - 20), LEAST_BUDGET)
 
 
-def build_spine(memory: Memory, budget: int = 0, span: str = "") -> list[SpineLine]:
-    """The lines, oldest first. The budget and the days are the page's unless they are given."""
-    days = memory.index.days()
-    if span:
-        days = days.only(span)
-    slices = cover(days.numbers, budget or spine_budget(memory.store.settings["page_lines"]))
-    lines: list[SpineLine] = []
-    for start, end in slices:
-        first, last = day_name(days.numbers[start]), day_name(days.numbers[end - 1])
-        version = line_version(first, last, days.digests[start:end])
-        lines.append({"first": first, "last": last, "days": end - start, "version": version})
+def bare_line(days: Days, start: int, end: int) -> SpineLine:
+    first, last = day_name(days.numbers[start]), day_name(days.numbers[end - 1])
+    version = line_version(first, last, days.digests[start:end])
+    return {"first": first, "last": last, "days": end - start, "version": version}
+
+
+def lines_for(memory: Memory, days: Days, budget: int, stand_ins: StandIns) -> list[SpineLine]:
+    slices = cover(days.numbers, budget)
+    lines = [bare_line(days, start, end) for start, end in slices]
     summaries = memory.index.summaries([line["version"] for line in lines])
     day_lines = memory.index.day_lines(days.numbers[start] for start, end in slices if end == start + 1)
-    stand_ins = StandIns(memory, days)
     for line, (start, end) in zip(lines, slices):
         summary = summaries.get(line["version"])
         if summary and summary.text:
@@ -4408,6 +4446,14 @@ def build_spine(memory: Memory, budget: int = 0, span: str = "") -> list[SpineLi
             line.update({"text": day_lines[days.numbers[start]], "written": True})
         else:
             line.update({"text": stand_ins.from_parts(line) or stand_ins.from_headlines(start, end), "written": False})
+    return lines
+
+
+def build_spine(memory: Memory, budget: int = 0, span: str = "") -> list[SpineLine]:
+    """The lines, oldest first. The budget and the days are the page's unless they are given."""
+    days = memory.index.days().only(span) if span else memory.index.days()
+    stand_ins = StandIns(memory, days)
+    lines = lines_for(memory, days, budget or spine_budget(memory.store.settings["page_lines"]), stand_ins)
     if not (budget or span):
         stand_ins.save()
     return lines
@@ -4893,19 +4939,21 @@ def load_candidates(memory: Memory, decided_too: bool = False) -> list[Candidate
     return [candidate_of(entry) for entry in entries if not entry.redacted]
 
 
-def personal_candidates(call: Call) -> list[Candidate]:
-    """Those that wait in the personal store, unless that is the one in use. A broken one costs a project nothing."""
-    if call.store.is_personal:
-        return []
+def from_personal_store(call: Call, read: Callable[[Memory], list[Item]]) -> list[Item]:
+    """Nothing, if that is the store in use. A broken one costs a project nothing."""
     pending = f"{writes_home(call.data_home)}/{PERSONAL}/{PERSONAL}/pending"
-    if not (os.path.isdir(call.store.personal_root) or os.path.isdir(pending)):
+    if call.store.is_personal or not (os.path.isdir(call.store.personal_root) or os.path.isdir(pending)):
         return []
     memory = call.as_personal().memory
     memory.hurry(call.memory.patience, call.memory.deadline)
     try:
-        return [{**candidate, "personal": True} for candidate in memory.run(lambda: load_candidates(memory))]
+        return memory.run(lambda: read(memory))
     except (Refusal, OSError):
         return []
+
+
+def personal_candidates(call: Call) -> list[Candidate]:
+    return [{**candidate, "personal": True} for candidate in from_personal_store(call, load_candidates)]
 
 
 def visible(call: Call, rules: Iterable[SomeRule]) -> list[SomeRule]:
@@ -5102,9 +5150,10 @@ def list_rules(call: Call, pending: bool = False, tags: Sequence[str] = ()) -> R
 
     delivered = {personal: delivery_times(call, personal).load(DELIVERED) for personal in (False, True)}
     rules = [rule for rule in call.memory.index.rules() if is_listed(rule, rule["unreviewed"])]
-    candidates = [candidate for candidate in load_candidates(call.memory) if is_listed(candidate, False)]
+    waiting = load_candidates(call.memory)
     if call.ask:  # what one project's agent proposed is not shown to another's
-        candidates += [candidate for candidate in personal_candidates(call) if is_listed(candidate, False)]
+        waiting += personal_candidates(call)
+    candidates = [candidate for candidate in waiting if is_listed(candidate, False)]
     listing: RuleList = {
         "rules": [{**rule, "delivered": last_delivery(rule, delivered[rule["personal"]])} for rule in rules],
         "pending": len(candidates),
@@ -5183,6 +5232,9 @@ def verdicts_by_day(reviews: list[Entry]) -> list[Data]:
 def rule_stats(call: Call, limit: int = 20) -> RuleStats:
     """How often proposals were approved, by stated confidence."""
     reviews = call.memory.index.find("review", newest=True)
+    if call.ask:
+        reviews += from_personal_store(call, lambda memory: memory.index.find("review"))
+        reviews.sort(key=lambda review: -review.instant)
     decisions = {
         str(one.data.get("rule")): one for one in reviews if one.data.get("verdict") in ("approved", "rejected")
     }
@@ -5237,10 +5289,10 @@ def with_owner(action: Callable[..., Recorded]) -> Callable[..., Recorded]:
 
 
 def is_personal_id(call: Call, id: str) -> bool:
-    if call.store.is_personal or not call.ask:
-        return False
-    memory = call.as_personal().memory
-    known: list[RuleText] = memory.run(lambda: [*memory.index.own_rules(), *load_candidates(memory, decided_too=True)])
+    def rules_and_proposals(memory: Memory) -> list[RuleText]:
+        return [*memory.index.own_rules(), *load_candidates(memory, decided_too=True)]
+
+    known = from_personal_store(call, rules_and_proposals) if call.ask else []
     return any(rule["id"].startswith(id) or id == rule.get("path") for rule in known)
 
 
@@ -5282,7 +5334,7 @@ def enact(call: Call, rule: RuleText) -> Recorded:
         write(call, [approval, *(review_entry("retired", old, reason, was=without(old, "path")) for old in replaced)])
         for old in replaced:
             delete_rule(call.store, old["path"])
-    return {"id": rule["id"], "path": path, "replaces": len(replaced)}
+    return {"id": rule["id"], "path": path, "replaces": len(replaced), "verdict": approval.id}
 
 
 def describe_for_review(memory: Memory, candidate: Candidate) -> str:
@@ -5312,8 +5364,9 @@ def reject_rule(call: Call, id: str, reason: str) -> Recorded:
         raise Refusal("A rejection needs a reason. Say why, so that the next proposal is better.")
     with call.memory.locked():
         candidate = pick_candidate(call.memory, id)
-        write(call, [review_entry("rejected", candidate, reason)])
-    return {"id": candidate["id"]}
+        rejection = review_entry("rejected", candidate, reason)
+        write(call, [rejection])
+    return {"id": candidate["id"], "verdict": rejection.id}
 
 
 def ask_verdict(call: Call, candidate: Candidate) -> str:
@@ -5378,14 +5431,17 @@ def last_verdict(memory: Memory, id: str) -> tuple[Entry, list[Entry]]:
     return verdict, [one for one in of_day if one.fields.get("reason") == f"merged into {candidate['id']}"]
 
 
-@operation("rule undo", PERSON, "{id} is a candidate again.", RULE_ID)
+@operation("rule undo", PERSON, "{id} is a candidate again.", RULE_ID, Param("--verdict", "its entry's id, as a check"))
 @with_owner
-def undo_verdict(call: Call, id: str) -> Recorded:
+def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
     """Take back an approval or a rejection. The rules that it had replaced come back."""
     call.person("undo a decision")
     with call.memory.locked():
         verdict, retirements = last_verdict(call.memory, id)
         id = verdict.data["rule"]
+        latest = next(one for one in call.memory.index.find("review", newest=True) if one.data.get("rule") == id)
+        if seen.get("verdict", latest.id) != latest.id or latest.data.get("verdict") == "retired":
+            raise Refusal(f"That rule was {latest.data.get('verdict')} since that decision, so nothing was undone.")
         if not all("was" in one.data for one in retirements):
             raise Refusal(
                 f"The settings of the rules that {id} replaced were not recorded. Use rule retire and rule add."
@@ -5673,7 +5729,7 @@ def public_tasks(index: Index, tasks: list[Task]) -> list[Task]:
     references = [(by_name(task), name) for name in REFERENCE_FIELDS for task in tasks if name in task]
     labels, still_open = task_labels(index, {key for fields, name in references for key in as_list(fields[name])})
     for fields, name in references:
-        shown = [labels.get(key, key) for key in as_list(fields[name])]
+        shown = [labels.get(key, "(missing)" if is_id(key) else key) for key in as_list(fields[name])]
         fields[name] = shown if isinstance(fields[name], list) else shown[0]
     for task in tasks:
         del task["key"], task["kind"]
@@ -6438,18 +6494,23 @@ def is_project_path(path: str) -> bool:
     return bool(re.fullmatch(r"\.?[\w-]+(?:/[\w.@+-]+)+\.[A-Za-z]\w{0,7}", path))
 
 
-def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry], seconds: float = 1) -> None:
+def missing_paths(top: str, paths: list[str], seconds: float) -> set[str]:
     """A text may give only the end of a path, so before one is called gone, git is asked for a file that ends so."""
+    missing = {path for path in paths if not os.path.lexists(join_path(top, path))}
+    if not missing:
+        return missing
+    listed = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=seconds)
+    return missing - {path for path in missing for file in listed.split("\0") if file.endswith("/" + path)}
+
+
+def mark_gone_files(top: str, facts: list[Fact], entries: list[Entry], seconds: float = 1) -> None:
     mentions = [
         list(filter(is_project_path, paths_in(entry.text, entry.fields.get("entities", ()))))[:20] for entry in entries
     ]
-    missing = {path for paths in mentions for path in paths if not os.path.lexists(join_path(top, path))}
-    if missing:
-        try:
-            listed = run_git(top, "ls-files", "-z", "--", *("*/" + path for path in missing), seconds=seconds)
-        except Busy:
-            return
-        missing -= {path for path in missing for file in listed.split("\0") if file.endswith("/" + path)}
+    try:
+        missing = missing_paths(top, [path for paths in mentions for path in paths], seconds)
+    except Busy:
+        return
     for fact, entry, paths in zip(facts, entries, mentions):
         deleted = [path for path in entry.files if not os.path.lexists(join_path(top, path))]
         if gone := unique([*filter(missing.__contains__, paths), *deleted]):
@@ -7329,10 +7390,15 @@ class HintFinder:
             if hit and hit.entry.type in HINT_TYPES:
                 yield Hint(hit, cause)
 
+    def query_for(self, text: str) -> Query:
+        """Without short numbers, which match by chance."""
+        query = Query(text, self.call.today, self.files)
+        query.words = [word for word in query.words if len(word) > 2 or not word.isdigit()]
+        return query
+
     def for_text(self, text: str, identifiers: list[str], shortlist: int = SHORTLIST) -> list[Hint]:
         """The strong matches, and the entries that have a rare identifier, which is enough by itself."""
-        query = Query(text, self.call.today, self.files)
-        query.words = [word for word in query.words if len(word) > 2 or not word.isdigit()]  # they match by chance
+        query = self.query_for(text)
         if len(set(query.words)) < LEAST_WORDS and not identifiers:
             return []
         searcher = Searcher(self.index, self.filters)
@@ -8160,6 +8226,16 @@ def add_as_rule(call: Call, text: str, kind: str, given: Data) -> Recorded:
     return {"date": call.today, **filed, "type": "proposal"}
 
 
+def new_entry(call: Call, kind: str, text: str, given: Mapping[str, Any]) -> Entry:
+    day = call.day(given["date"], latest=call.today) if "date" in given else ""
+    links = [parse_link(call, link) for link in given.get("link", ())]
+    entry = Entry(kind, text, {**pick(given, *ENTRY_FIELDS), **non_empty(links=links)}, day)
+    if "files" in given:
+        entry.add_files(call.project_paths(given["files"]))
+    check_entry(entry)
+    return entry
+
+
 def show_added(call: Call, added: Recorded) -> str:
     if "duplicate" in added or added["type"] == "proposal":
         return show_filed(call, added)
@@ -8188,19 +8264,13 @@ def add(call: Call, text: str, type: str = "", **flags: Any) -> Recorded:
     given = {name: value for name, value in flags.items() if value not in ("", [])}
     if kind in RULE_TYPES:
         return add_as_rule(call, text, RULE_TYPES[kind], given)
-    day = call.day(flags["date"], latest=call.today) if "date" in flags else ""
-    links = [parse_link(call, link) for link in given.get("link", ())]
-    entry = Entry(kind, text, {**pick(given, *ENTRY_FIELDS), **non_empty(links=links)}, day)
-    if "files" in given:
-        entry.add_files(call.project_paths(given["files"]))
-    check_entry(entry)
+    entry = new_entry(call, kind, text, {**given, **pick(flags, "date")})
     with call.memory.locked():
         if "supersedes" in given:
             correct(call.memory, entry, given["supersedes"], has_type=bool(type))
-        elif kind in ("fact", "skill"):
-            if same := standing_duplicate(call.memory, entry):
-                return {"id": same.id, "date": same.day, "type": same.type, "duplicate": same.type}
-        if kind in ("fact", "skill", "decision") and "supersedes" not in given:
+        elif kind in ("fact", "skill") and (same := standing_duplicate(call.memory, entry)):
+            return {"id": same.id, "date": same.day, "type": same.type, "duplicate": same.type}
+        elif kind in ("fact", "skill", "decision"):
             point_out_resemblance(call, entry)
         write(call, [entry])
     if entry.type == "note":
@@ -8346,6 +8416,8 @@ def forget_summary(call: Call, span: str, text: str) -> dict[str, str]:
 def check_forgettable(call: Call, entry: Entry) -> None:
     if entry.type == "redaction" or "verdict" in entry.data:
         raise Refusal(f"{entry.id} records a person's decision, which cannot be crossed out. See: rule undo --help")
+    if call.memory.index.has_mark("reviews", entry.id):
+        raise Refusal(f"{entry.id} is a proposal that a person has decided on. They can use rule retire or rule undo.")
     if not (call.ask or may_see(call, entry.data.get("scope"))):
         raise Refusal(f"{entry.id} is about another user's rule. A person can cross it out in a terminal.")
 
@@ -8354,10 +8426,8 @@ def describe_target(call: Call, id: str) -> tuple[str, str]:
     """The whole id that a user means, and what crossing it out does. The words of an entry are not repeated, since
     they may have to be redacted."""
     index = call.memory.index
-    if not index.get(id) and index.has_mark("forgets", id):  # a write, whose entries a later one may have replaced
-        return id, f"Crossed out all that {id} wrote"
     (entry,) = entries_with_id(index, id, limit=1)
-    if id in entry.writes:
+    if id in entry.writes + entry.copies:
         return id, f"Crossed out all that {id} wrote"
     check_forgettable(call, entry)
     if entry.type == "forget":
@@ -8367,13 +8437,20 @@ def describe_target(call: Call, id: str) -> tuple[str, str]:
     return entry.id, f"Crossed out the {entry.type} {entry.id}"
 
 
+def later_changes(index: Index, target: str) -> list[str]:
+    """The other entries of the tasks that an entry or a write made, which mean nothing without it."""
+    made = [one for one in index.find(*FIELDS_OF) if one.is_among({target}) and "key" not in one.data]
+    return [one.id for task in made for one in index.find(mark=("task", task.id)) if not one.is_among({target})]
+
+
 def forget_entries(call: Call, id: str, reason: str) -> dict[str, str]:
     index = call.memory.index
     target, text = describe_target(call, id.strip().lower())
     known = index.get(target)
     if earlier := crossing_of(index, [target, *(known.writes if known else [])], index.forgotten()):
         raise Refusal(f"{target} is crossed out already. To restore it: {call.command} forget {earlier}")
-    crossing = Entry("forget", text, non_empty(links=["forgets:" + target], reason=reason))
+    links = ["forgets:" + one for one in [target, *later_changes(index, target)]]
+    crossing = Entry("forget", text, non_empty(links=links, reason=reason))
     write(call, [crossing])
     return {"id": crossing.id, "forgot": target, "text": text}
 
@@ -8394,6 +8471,10 @@ def show_forgotten(call: Call, result: dict[str, str]) -> str:
 )
 def forget(call: Call, range: str, reason: str = "", text: str = "") -> dict[str, str]:
     """Cross out an entry, a whole import or update, or a summary."""
+    if not any(map(str.isdecimal, spell_out_days(range, call.today))) and not reads_as_id(range):
+        raise Refusal(
+            f"{clip(range, 40)!r} is no id. Find the entry's with: {call.command} recall {shell_word(clip(range, 80))}"
+        )
     if range.lower().startswith("task"):
         raise Refusal(f"{clip(range, 40)} is a task. To take it off the lists: {call.command} task delete ID")
     with call.memory.locked():
@@ -8482,29 +8563,31 @@ def stores_by_root(data_home: str) -> list[tuple[str, str]]:
     return [(root, name) for root, name in known if is_hex(root, 16) and name in names]
 
 
-def adoption_offers(call: Call) -> list[str]:
-    """If another store has this project's root commit. Forks and templates share one, so the user decides."""
-    store = call.store
-    project = store.project
-    if not project or not project.git or store.shared or store.warning:
-        return []
-    own = os.path.basename(store.root)
-    others = [(root, name) for root, name in stores_by_root(call.data_home) if name != own]
-    if not others or os.path.exists(f"{project.records}/{own}.chosen"):
+def kindred_stores(project: Project, own: str) -> list[str]:
+    """The other stores whose root commit this project has."""
+    roots = {name: root for root, name in stores_by_root(project.data_home) if name != own}
+    if not roots:
         return []
     try:
-        ours = run_git(
-            project.top, "rev-list", "--no-walk", "--ignore-missing", *(root for root, _ in others), seconds=2
-        )
+        ours = run_git(project.top, "rev-list", "--no-walk", "--ignore-missing", *roots.values(), seconds=2)
     except Busy:
         return []
-    names = unique(name for root, name in others if root in ours and has_memory(f"{call.data_home}/{name}"))
-    if not names:
+    return [name for name, root in roots.items() if root in ours]
+
+
+def adoption_offers(call: Call) -> list[str]:
+    """Forks and templates share a root commit, so the user decides, once."""
+    project = call.store.project
+    own = os.path.basename(call.store.private)
+    if not project or not project.git or call.store.shared or os.path.exists(f"{project.records}/{own}.chosen"):
+        return []
+    names = [name for name in kindred_stores(project, own) if has_memory(f"{call.data_home}/{name}")]
+    if not names or call.store.warning:
         return []
     commands = " or ".join(f"`{call.own_command} init --adopt {shell_word(name)}`" for name in names[:3])
     return [
-        f"Another store is from a repository with the same first commit. If that was this project, the user can run "
-        f"{commands}; if it was a fork or a template, `{call.own_command} init`."
+        f"Another store may be this project's memory. If it is, the user can run {commands}; "
+        f"if this is a fork or another project, `{call.own_command} init`."
     ]
 
 
@@ -8538,9 +8621,19 @@ def adopt_store(call: Call, project: Project, name: str) -> None:
         raise Refusal(f"There is no store named {clip(name, 60)!r} in {call.data_home}. `stores` lists them.")
     old_root = join_path(call.data_home, project.store_name() or name)
     project.claim(name)
+    if (owner := read_optional(f"{project.records}/{name}.home")) != project.home:
+        call.notify(f"{owner} has used this store too. If it still does, the two now share one memory.")
     call.notify(f"If the agent runs in a sandbox, open it to this store: {call.command} install")
     if os.path.basename(old_root) != name and list_folder(old_root + "/journal"):
         call.notify(f"What was recorded here until now is in another store. To copy it: {copy_command(call, old_root)}")
+
+
+def refuse_nested(call: Call) -> None:
+    """The entries of a store among another's rules would be read as rules."""
+    for folder in list(parents(call.named))[1:]:
+        is_own = os.path.dirname(folder) == real_path(call.data_home) or os.path.basename(folder) == ".vardemem"
+        if is_own or (is_inside(call.named, folder + "/rules") and os.path.isdir(folder + "/journal")):
+            raise Refusal(f"{call.named} is inside the store {folder}. Name a folder outside it.")
 
 
 def show_init(call: Call, data: Data) -> str:
@@ -8566,6 +8659,7 @@ def init(call: Call, shared: bool = False, adopt: str = "") -> Data:
         make_store(call.store.root)
         return {"path": call.store.root, "shared": False}
     if call.named:
+        refuse_nested(call)
         make_store(call.named, shared)
         return {"path": call.named, "shared": named_store(call.named, call.data_home).shared}
     project = project_to_set_up(call.folder, call.data_home, call.home)
@@ -9670,8 +9764,7 @@ OWN_CALL = (
     r"|^\S+ (?:cd \S+ && )?(?:\S*python\S* )?\S*\bvardemem(?:\.py)?'? (\w+)|vardemem (add|finalize) "
 )
 PATCHED_FILE = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
-GIT_COMMIT = r"(?m)(?:^|[;&|(] *)git(?: -[cC] \S+)* commit\b(?!.*--dry-run)"
-COMMIT_SUBJECT = r"""(?:<<-? ?["']?\w+["']?.*\n\s*| (?:-[a-z]*m|--message)[ =]?(["'])(?!\$\())(.+?)(?(1)(?:\1|\n)|\n)"""
+GIT_COMMIT = r"(?m)(?:^|[;&|(]) *(git)(?: -[cC] \S+)* commit\b(?!.*--dry-run)"
 LONGEST_ROW = 8 * 2**20  # a longer one is a picture, or the like
 CODEX_ECHOES = ("agent_message", "task_complete", "item_completed")  # rows in which Codex repeats its own words
 
@@ -9707,7 +9800,7 @@ def patched_files(command: str) -> list[str]:
 def commit_command(command: str) -> str:
     """A shell command from its `git commit` on, if it has one."""
     start = re.search(GIT_COMMIT, command) if "commit" in command else None
-    return command[start.start() :] if start else ""
+    return command[start.start(1) :] if start else ""
 
 
 def is_harmless(command: str, is_own: bool) -> bool:
@@ -9763,7 +9856,7 @@ def codex_step(row: Data) -> Step:
     if kind.endswith("_call"):
         try:
             arguments = json.loads(item["arguments"])
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, RecursionError):
             arguments = item  # a patch, which is plain text
         name = "_".join(map(str, pick(item, "namespace", "name").values()))
         return Step(True, calls=[ToolCall(item.get("call_id"), name, arguments)])
@@ -9834,8 +9927,8 @@ def read_steps(path: str, read_step: Callable[[Data], Step], offset: int, needle
 
 def row_instant(stamp: object) -> int:
     try:
-        return instant_of(str(stamp))
-    except ValueError:
+        return max(instant_of(str(stamp)), 0)
+    except (ValueError, OverflowError, OSError):
         return 0
 
 
@@ -10070,7 +10163,8 @@ MOST_FILES = 100  # that an entry gets
 MOST_REPLIES = 12
 REPLY_BYTES = 4000  # for all of them
 COMMIT_MADE = r"\[[^]\n]{1,200} ([0-9a-f]{7,40})\] ([^\n\\]+)"  # as git prints it
-UPDATE_BLOCK = r"(?is)(`{3,}|~{3,}) ?(?:json )?vem[_-]update.*?(?:\n\1|\Z)"
+ONE_COMMAND = r"""(?s)(?:[^\n;&|"']|"(?:[^"\\]|\\.)*"|'[^']*')*"""
+UPDATE_BLOCK = r"(?is)(?<![`~])(`{3,}|~{3,}) ?(?:json )?vem[_-]update.*?(?:\n\1|\Z)"
 
 if TYPE_CHECKING:
 
@@ -10086,13 +10180,27 @@ def no_work(title: str = "") -> DoneWork:
     return {"title": title, "calls": 0, "files": [], "commits": {}, "replies": []}
 
 
+def commit_message(command: str) -> str:
+    """That of the `git commit` with which a command opens: in a here-document of its own, or after -m."""
+    import shlex
+
+    first_line, _, rest = command.partition("\n")
+    if re.match(r"[^;&|]*(?:\$\(cat|-F ?-|--file[= ]-)[^;&|]*<<", first_line):
+        return rest
+    try:
+        words = shlex.split(next(re.finditer(ONE_COMMAND, command))[0])
+    except ValueError:
+        return ""
+    return next((value for flag, value in zip(words, words[1:]) if re.fullmatch(r"-[a-z]*m|--message", flag)), "")
+
+
 def commits_made(call: ToolCall, result: ToolResult) -> dict[str, str]:
     """By what git printed or, if it was told to be quiet, by the command."""
     output = "\n".join(strings_in(result.output))
     if made := re.findall(COMMIT_MADE, output):
         return {mask(subject).strip(): hash for hash, subject in made}
-    subject = re.search(COMMIT_SUBJECT, call.commit)
-    return {mask(subject[2]).strip(): ""} if subject and not result.failed and "Exit Code: " not in output else {}
+    subject = mask(commit_message(call.commit)).strip().partition("\n")[0]
+    return {subject: ""} if subject and not result.failed and "Exit Code: " not in output else {}
 
 
 def fit_replies(replies: list[str]) -> list[str]:
@@ -10212,8 +10320,11 @@ CLUTTER = (
     r"(?:(?:```.*\n(?:(?!```).*\n)*```|[\w-]+:: .*|[-*_]{3,}|[<>| \t-]*(?:\[\[[^]\n]*]][<>| \t-]*){2,})(?:\n+|\Z))*"
 )
 FIRST_SENTENCES = (  # a line of text with those that it was wrapped into, and the first item of a list that it opens
-    r"(?m)^(?:[-*+] )?([^\s#|`~].*(?:\n(?: +(?![-*+] |\d+\. )\S|[a-z]+[ ,.]).*|(?<=:)\n +[-*+] .*)*)"
+    r"(?m)^(?:[-*+] )?([^\s#|`~].*(?:\n(?: +(?![-*+] |\d+\. |\S*::|:)\S|[a-z]+[ ,.]).*|(?<=:)\n +[-*+] .*)*)"
 )
+UNDERLINED = r"(?m)(?:\A|(?<=\n\n))([^\s#>*+|-].{0,99})\n(={3,}|-{3,}) *$"
+DATED_LINE = rf"(?im)^(?:[-*+] )?[*_\[]*({DATE})[]*_]*(?=:| [-–—|]| (?-i:[^a-z]))"
+YEARLESS = rf"(?i)(?:[a-z]{{3,9}},? )??(?:{DAY_OF_MONTH} {MONTH}|{MONTH} {DAY_OF_MONTH})(?: *[-–—:|] .*)?"
 BULLETS = ("- ", "* ", "+ ")
 
 
@@ -10237,6 +10348,20 @@ def split_lines(text: str, starts: Callable[[str], object]) -> list[str]:
         pieces[-1].append(line.rstrip())
     texts = ("\n".join(lines).strip("\n") for lines in pieces)
     return [piece for piece in texts if piece.strip("-*_ \n")]
+
+
+def with_plain_headings(body: str, has_own_day: bool) -> str:
+    """A text with # before its other headings: underlined ones and, in a file with no day of its own, a line that is
+    only a date. If no heading has a date, a line that opens with one is a heading too."""
+    pieces = body.split("```")
+    pieces[::2] = [
+        re.sub(UNDERLINED, lambda line: f"{'#' if '=' in line[2] else '##'} {line[1]}", one) for one in pieces[::2]
+    ]
+    if not has_own_day:
+        pieces[::2] = [re.sub(rf"(?im)^[*_]*((?:\w+,? )?{DATE})[*_:]* *$", r"## \1", one) for one in pieces[::2]]
+        if not re.search(rf"(?im)^#+ .{{0,200}}{DATE}", "".join(pieces[::2])):
+            pieces[::2] = [re.sub(DATED_LINE, r"###### \1", one) for one in pieces[::2]]
+    return "```".join(pieces)
 
 
 def split_parts(body: str) -> list[Part]:
@@ -10282,6 +10407,16 @@ def stated_date(heading: str, today: str) -> str | None:
         return None
     day = find_day(date[0])
     return day if not day or (is_day(day) and day <= today) else None
+
+
+def nearest_day(heading: str, day: str, today: str) -> str:
+    """For a heading such as `Tue 3 Feb`, the day of that name which is nearest to the one before it."""
+    date = re.fullmatch(YEARLESS, heading)
+    if not date or not day:
+        return day
+    rest = f"{month_number((date[2] or date[3]).lower()):02}-{int(date[1] or date[4]):02}"
+    days = [one for one in (f"{int(day[:4]) + step}-{rest}" for step in (-1, 0, 1)) if is_day(one) and one <= today]
+    return min(days, key=lambda one: abs(day_number(one) - day_number(day)), default=day)
 
 
 def stated_time(heading: str) -> str:
@@ -10382,6 +10517,15 @@ class Draft:
         self.title, self.aside = split_heading(part.heading)
         self.body = part.text
 
+    def takes_in(self, part: Part, day: str, today: str) -> bool:
+        """Whether a part is below its title, with no date or time of its own. An undated file's title takes in none."""
+        is_stamped = stated_time(part.heading) or stated_date(part.heading, today) is not None
+        is_below = self.title and part.level > self.level and day == self.day
+        return bool(is_below and (day or self.level > 1) and not is_stamped)
+
+    def texts(self, is_decision: bool) -> list[str]:
+        return [f"{self.title}\n{self.body}".strip()] if is_decision else entry_texts(self.title, self.body)
+
     def join(self, part: Part) -> None:
         self.body = f"{self.body}\n\n{'#' * part.level} {part.heading}\n{part.text}".strip("\n")
 
@@ -10398,7 +10542,7 @@ class Note:
         has_matter = re.match(FRONT_MATTER, content.strip(), re.MULTILINE)
         self.matter_lines, self.body = split_front_matter(content) if has_matter else ([], content.strip())
         self.matter = parse_front_matter(content)[0] if has_matter else {}
-        self.parts = split_parts(self.body)
+        self.parts = split_parts(with_plain_headings(self.body, bool(self.own_day())))
 
     def other_keys(self, *used: str) -> list[str]:
         """The lines of the front matter that no field of an entry takes."""
@@ -10422,22 +10566,21 @@ class Note:
         day = self.own_day()
         stated = [stated_date(opening_stamp(part.heading) if day else part.heading, self.today) for part in self.parts]
         headings_decide = not day or len(set(filter(None, stated))) > 1
-        for heading_day in stated:
-            if headings_decide and heading_day is not None:
-                day = heading_day
+        for part, heading_day in zip(self.parts, stated):
+            if headings_decide:
+                day = nearest_day(part.heading, day, self.today) if heading_day is None else heading_day
             yield day
 
     def drafts(self) -> list[Draft]:
         drafts: list[Draft] = []
         is_decision = self.is_decision()
         for part, day in zip(self.parts, self.days()):
-            last = drafts[-1] if drafts else None
-            is_stamped = stated_time(part.heading) or stated_date(part.heading, self.today) is not None
-            is_below = last and last.title and part.level > last.level and (day or last.level > 1) and not is_stamped
-            if last and (is_decision or is_below):
-                last.join(part)
+            if drafts and (is_decision or drafts[-1].takes_in(part, day, self.today)):
+                drafts[-1].join(part)
             else:
                 drafts.append(Draft(part, day))
+        if drafts[0].body and not drafts[0].level:
+            drafts[0].title = drafts[0].title or self.title_from_name()
         return drafts
 
     def give_title(self) -> None:
@@ -10451,43 +10594,46 @@ class Note:
 
     def title_from_name(self) -> str:
         words = one_line(re.sub(f"(?i){DATE}|^\\d+|[-_]", " ", self.file_stem))
-        return words if find_day(self.name) and any(map(str.isalpha, telling_words(words))) else ""
+        return words if any(map(str.isalpha, telling_words(words))) else ""
+
+    def opening_asides(self, drafts: list[Draft]) -> list[str]:
+        kept_as_days = {f"date: {draft.day}" for draft in drafts if draft.body}
+        return [line for line in self.other_keys("title", "tags") if line not in kept_as_days]
 
     def sections(self) -> list[tuple[Draft, str, list[str]]]:
         """Each entry's draft and text, and the words that go at its end: headings with no text of their own."""
         self.give_title()
         drafts = self.drafts()
-        if drafts[0].body and not drafts[0].level:
-            drafts[0].title = drafts[0].title or self.title_from_name()
         sections = []
-        kept_as_days = {f"date: {draft.day}" for draft in drafts if draft.body}
-        keys = [line for line in self.other_keys("title", "tags") if line not in kept_as_days]
-        asides = list(keys)
+        asides = self.opening_asides(drafts)
         for draft, following in zip(drafts, [*drafts[1:], drafts[-1]]):
             asides.append(draft.aside)
             if not draft.body and (not draft.title or following.level > draft.level):
                 asides.append(draft.title)
                 continue
-            for text in entry_texts(draft.title, draft.body):
+            for text in draft.texts(self.is_decision()):
                 sections.append((draft, text, asides))
                 asides = []
         if sections:
             sections[-1][2].extend(asides)
-        elif keys:
+        elif self.opening_asides(drafts):
             sections.append((drafts[0], "; ".join(filter(None, asides)), []))
         return sections
 
     def records(self, dates: FileDates) -> Iterator[Data]:
         kind = "decision" if self.is_decision() else "note"
         in_name = re.match(CLOCK_IN_NAME, self.file_stem) if kind == "note" else None
+        keys = set(self.other_keys())
         for draft, text, asides in self.sections():
+            own_words = "\n".join([text, *filter(keys.__contains__, asides)])  # other asides move as a file grows
             clock = draft.time or (":".join(in_name.groups("00")) if in_name else "")
             moment, dated_by = (non_empty(date=draft.day, time=clock), "") if draft.day else dates.moment(self.path)
             yield {
-                "id": fingerprint(draft.day, kind, mask(text)),  # not of the asides, which move as a file grows
+                "id": fingerprint(draft.day, kind, mask(own_words)),
                 "type": "fact" if dated_by and kind == "note" else kind,
-                "text": with_asides(with_status(text) if kind == "decision" else text, asides),
+                "text": with_status(with_asides(text, asides)) if kind == "decision" else with_asides(text, asides),
                 "tags": matter_list(self.matter.get("tags", "")),
+                "entities": [self.title_from_name()] if dated_by else [],
                 "data": non_empty(title=draft.title, file=checksum(self.path), dated_by=dated_by),
                 **moment,
             }
@@ -10499,10 +10645,11 @@ class Note:
         kind = self.matter.get("type", "").lower()
         modified = row_instant(self.matter.get("modified"))
         moment, dated_by = (record_moment(modified), "its `modified`") if modified else dates.moment(self.path)
+        text = with_asides(text, self.other_keys(*MEMORY_KEYS))
         return {
             "id": fingerprint("memory", name, text),
             "type": MEMORY_TYPES.get(kind, "fact"),
-            "text": with_asides(text, self.other_keys(*MEMORY_KEYS)),
+            "text": text,
             "tags": split_list(kind),
             "entities": [name],
             "data": {"title": name, "file": checksum(self.path), "dated_by": dated_by},
@@ -10534,12 +10681,18 @@ def read_source(path: str) -> str:
     return content.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
 
-def file_records(path: str, name: str, dates: FileDates, today: str) -> Iterable[Data]:
-    """The records of a text file: OptMem's log, varde-mem's spine, a memory of Claude Code's, or notes."""
+def check_note_path(path: str, name: str) -> None:
     if not os.path.isfile(path) or not path.lower().endswith(NOTE_ENDINGS):
         raise Refusal("it is not a Markdown or text file")
     if "/logseq/bak/" in path or "/logseq/version-files/" in path:
         raise Refusal("it is one of Logseq's backups")
+    if re.search(r"(?i)(?:^|/)(?:templates/[^/]*|(?:\d+-|adr-)?template\.md)$", name):
+        raise Refusal("it is a template")
+
+
+def file_records(path: str, name: str, dates: FileDates, today: str) -> Iterable[Data]:
+    """The records of a text file: OptMem's log, varde-mem's spine, a memory of Claude Code's, or notes."""
+    check_note_path(path, name)
     base = os.path.basename(name).lower()
     content = read_source(path)
     if base == "log.txt" and re.match(r"\s*#\d+ ", content):
@@ -10660,10 +10813,12 @@ def vem_keys(top: str, names: list[str]) -> dict[str, str]:
 
 
 USUAL_COMMITS = 5000
-BOT = r"(?i)\[bot]|[-_.]bot\b|<bot@|dependabot|renovate|github[- ]actions|\b(?:build|ci|deploy|release) bot\b"
+BOT = (
+    r"(?i)\[bot]|[-_.<]bot\b|\b(?:dependabot|renovate|renovatebot|github[- ]actions|(?:build|ci|deploy|release) bot)\b"
+)
 TRAILER = (  # for tools, or for credit
-    r"(?i)(?:\w+(?:-\w+)+: (?:\S+|.*>)|[\w-]+-by: .*|(?:cc|fixes|closes|resolves|refs?|link|bug|issue): .*"
-    r"|\(cherry picked from .*|\W*generated with .*|)"
+    r"(?i)(?:[\w-]+-by: .*|[\w-]+: .*<\S+@\S+>|\w+(?:-\w+)+: \S+|\(cherry picked from .*|\W*generated with \[.*|"
+    r"|(?:cc|fixes|closes|resolves|refs?|link|bug|issue): (?:(?=\S*[\d/@])\S+(?: |$)){1,20}(?:\(.*\))?)"
 )
 
 
@@ -10679,7 +10834,7 @@ def commit_entry(commit: str, now: int, found: list[str]) -> Entry | None:
     hash, seconds, author, address, rest = commit.split("\n", 4)
     message, *names = rest.split("\0")
     message = mask(without_trailers(message), found)
-    if not message or re.search(BOT, f"{author} <{address}>"):
+    if not message or re.search(BOT, f"{author} <{address.partition('@')[0]}>"):
         return None
     files = list(filter(None, (name.strip("\n") for name in names)))
     label = f"git {hash[:10]}, {len(files):,} files" if len(files) > MOST_FILES else f"git {hash[:10]}"
@@ -10691,18 +10846,23 @@ def commit_entry(commit: str, now: int, found: list[str]) -> Entry | None:
     return entry
 
 
+def read_commits(top: str, since: str) -> list[str]:
+    """As git prints them, oldest first."""
+    mark = new_id()
+    wanted = f"--since={since}T00:00:00" if since else f"--max-count={USUAL_COMMITS}"
+    form = (f"--format={mark}%H%n%at%n%aN%n%aE%n%B", "--encoding=UTF-8", "--no-show-signature", "-z")
+    log = run_git(top, "log", "--no-merges", wanted, *form, "--name-only", "--no-renames", seconds=600)
+    if not log and not run_git(top, "rev-parse", "HEAD"):
+        raise Refusal(f"Git gives no commits for {top}. Run `git log` there to see why.")
+    return log.split(mark)[:0:-1]
+
+
 def commit_entries(call: Call, since: str, found: list[str]) -> list[Entry]:
     """The project's commits, oldest first: the newest few thousand, or all since a day."""
     project = call.project
     if not project or not project.git:
         raise Refusal(f"{call.folder} is not in a git repository. Run this in the project.")
-    mark = new_id()
-    wanted = f"--since={since}T00:00:00" if since else f"--max-count={USUAL_COMMITS}"
-    form = (f"--format={mark}%H%n%at%n%aN%n%aE%n%B", "--encoding=UTF-8", "--no-show-signature", "-z")
-    log = run_git(project.top, "log", "--no-merges", wanted, *form, "--name-only", "--no-renames", seconds=600)
-    if not log and not run_git(project.top, "rev-parse", "HEAD"):
-        raise Refusal(f"Git gives no commits for {project.top}. Run `git log` there to see why.")
-    commits = log.split(mark)[:0:-1]
+    commits = read_commits(project.top, since)
     if len(commits) == USUAL_COMMITS and not since:
         call.notify(f"These are the newest {USUAL_COMMITS:,} commits. For older ones, add --since YYYY-MM-DD.")
     now = call.clock()
@@ -10839,7 +10999,8 @@ class PastSession:
     def has_entry(self, day: str) -> bool:
         """Some shells and tool servers are not told the session's id, so its entry may lack that."""
         index = self.call.memory.index
-        if index.find(*DIARY_TYPES, days=(day, day), mark=("session", self.transcript.session), limit=1):
+        own = index.find(*DIARY_TYPES, FORGOTTEN, mark=("session", self.transcript.session))
+        if any(str(entry.data.get("since", entry.day)) <= day <= entry.day for entry in own):
             return True
         return day in self.recorded and any(not one.is_imported for one in index.find(*DIARY_TYPES, days=(day, day)))
 
@@ -10864,16 +11025,30 @@ def lines_of(entry: Entry) -> set[str]:
     return set(filter(str.strip, entry.text.split("\n")))
 
 
+def without_lines_of(entries: list[Entry], text: str) -> str:
+    known = {line for entry in entries for line in lines_of(entry)}
+    return "\n".join(line for line in text.split("\n") if line not in known).strip() or text
+
+
 def section_id(entry: Entry) -> str:
     """The id that its words give it. A wording that comes back after an edit needs another as an entry."""
     return str(entry.data.get("section", entry.id))
 
 
-def is_version_of(old: Entry, entry: Entry) -> bool:
-    """Whether they have the same title, or the new one has half of the old one's words."""
-    words = key_words(old.text)
-    has_title = "title" in old.data and old.data["title"] == entry.data.get("title")
-    return has_title or len(words & key_words(entry.text)) >= max(len(words) / 2, 1)
+def is_whole(entry: Entry) -> bool:
+    """Whether it is one thing that gets revised, on any day, and not a part of a day's log."""
+    return "dated_by" in entry.data or entry.type == "decision"
+
+
+class Version(Record):
+    entry: Entry
+    lines: set[str]
+    words: set[str]
+
+    def resembles(self, entry: Entry, words: set[str]) -> bool:
+        """Whether an entry has the same title, or half of this one's words."""
+        has_title = "title" in entry.data and self.entry.data.get("title") == entry.data["title"]
+        return has_title or len(self.words & words) >= max(len(self.words) / 2, 1)
 
 
 class Versions:
@@ -10883,9 +11058,15 @@ class Versions:
         replaced = {id for old in earlier for id in old.targets("supersedes")}
         self.incoming = incoming
         self.used_ids = {old.id for old in earlier}
-        self.current = {section_id(old): old for old in earlier if old.id not in replaced}
-        self.unmatched = list(without(self.current, *(entry.id for entry in incoming)).values())
+        standing = [old for old in earlier if old.id not in replaced]
+        self.current = {section_id(old): old for old in standing if self.has_its_start(old)}
+        matched = {self.current[entry.id].id for entry in incoming if entry.id in self.current}
+        self.unmatched = [Version(old, lines_of(old), key_words(old.text)) for old in standing if old.id not in matched]
         self.lines = {line for entry in incoming for line in lines_of(entry)}
+
+    def has_its_start(self, old: Entry) -> bool:
+        """Not if it has only the lines that were added to an entry which is now forgotten."""
+        return self.used_ids.issuperset(map(str, as_list(old.data.get("extends"))))
 
     def entries(self) -> Iterator[Entry]:
         for entry in self.incoming:
@@ -10896,15 +11077,26 @@ class Versions:
 
     def as_change(self, entry: Entry) -> Entry:
         """An edited section supersedes its earlier self. Of a dated one that has only grown, the new lines are kept."""
-        is_undated = "dated_by" in entry.data
-        rivals = [old for old in self.unmatched if is_undated or old.day == entry.day]
-        parts = [old for old in rivals if lines_of(old) < lines_of(entry)]
-        edited = [old for old in rivals if not lines_of(old) <= self.lines and is_version_of(old, entry)]
-        if edited or (parts and is_undated):
-            entry.fields["links"] = ["supersedes:" + old.id for old in edited + parts]
+        lines = lines_of(entry)
+        parts = [old.entry for old in self.rivals(entry) if old.lines < lines]
+        edited = self.edited(entry)
+        if edited or is_whole(entry):
+            entry.fields.update(non_empty(links=["supersedes:" + old.id for old in edited + parts]))
         elif parts:
-            known = {line for old in parts for line in lines_of(old)}
-            entry.text = "\n".join(line for line in entry.text.split("\n") if line not in known).strip() or entry.text
+            entry.text = without_lines_of(parts, entry.text)
+            entry.data["extends"] = [old.id for old in parts]
+        return self.with_free_id(entry)
+
+    def rivals(self, entry: Entry) -> list[Version]:
+        return self.unmatched if is_whole(entry) else [old for old in self.unmatched if old.entry.day == entry.day]
+
+    def edited(self, entry: Entry) -> list[Entry]:
+        """The earlier versions of a section: some of their lines are gone from the file, or only the day differs."""
+        words = key_words(entry.text)
+        changed = (old for old in self.rivals(entry) if old.entry.text == entry.text or not old.lines <= self.lines)
+        return [old.entry for old in changed if old.resembles(entry, words)]
+
+    def with_free_id(self, entry: Entry) -> Entry:
         if entry.id in self.used_ids:
             entry.data["section"] = entry.id
             entry.id = fingerprint(entry.id, *sorted(self.used_ids))
@@ -10914,7 +11106,7 @@ class Versions:
 def earlier_versions(index: Index, entry: Entry) -> list[Entry]:
     """What came from the same file. Version 0.1.0 knew one of Claude Code's memories by its name alone."""
     earlier = index.find(mark=("source", entry.data["file"]))
-    if "entities" in entry.fields:
+    if entry.fields.get("entities") == [entry.data.get("title")]:
         named = index.find(*STATED_TYPES, mark=("title", name_key(entry.data["title"])))
         earlier += [old for old in named if "file" not in old.data]
     return earlier
@@ -10941,7 +11133,7 @@ def walk_files(top: str) -> list[str]:
     errors: list[OSError] = []
     for folder, subfolders, files in os.walk(top, onerror=errors.append):
         links = [name for name in subfolders if os.path.islink(join_path(folder, name))]
-        subfolders[:] = [name for name in subfolders if name[0] != "." and name != "node_modules"]
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "node_modules"))]
         paths += [join_path(folder, name) for name in files + links if name[0] != "."]
     return sorted(relative_path(path, top) for path in paths + [error.filename for error in errors])
 
@@ -10983,6 +11175,10 @@ def record_fields(record: Data) -> Data:
     if extra:
         fields["data"] = {**extra, **fields.get("data", {})}
     return fields
+
+
+def is_exported(record: Mapping[str, object], kind: str) -> bool:
+    return is_id(record.get("id")) and "type" in record and ("time" in record or kind not in ENTRY_TYPES)
 
 
 def check_foreign(entry: Entry, today: str) -> None:
@@ -11031,8 +11227,7 @@ class Spool:
             entry.add_files(map(self.project_path, parse_field("list", record["files"])))
         if is_id(record.get("id")):
             entry.id = record["id"]
-        is_exported = entry.id != NO_ID and "type" in record and ("time" in record or kind not in ENTRY_TYPES)
-        if not is_exported:
+        if not is_exported(record, kind):
             check_foreign(entry, self.today)
         return entry
 
@@ -11147,7 +11342,7 @@ class Spool:
                     entries = {entry.id: entry for entry in self.check_session(transcript) if entry.id not in seen}
                     seen.update(entries)
                     self.keep(entries.values())
-            except OSError as error:
+            except (OSError, ValueError, RecursionError) as error:
                 self.skip(path, explain(error))
 
     def skip_unknown(self, path: str) -> None:
@@ -11210,13 +11405,16 @@ class Import:
         self.forgotten = index.forgotten()
         self.last_task = last_number(index, "task")
         self.redacted = {str(line) for entry in index.find("redaction") for line in as_list(entry.data.get("lines"))}
+        self.redacted_days = set(redacted_days(call.memory).values())
         known_summaries = index.summaries([summary.version for summary in spool.summaries])
         self.summaries = [summary for summary in spool.summaries if summary.version not in known_summaries]
         self.candidates = self.new_candidates() if spool.rules else []
 
     def is_there(self, old: Entry | None, entry: Entry) -> bool:
-        """Not if it came with a write that was taken back, unless it would come back crossed out."""
-        return old is not None and (self.forgotten.isdisjoint(old.writes) or entry.is_among(self.forgotten))
+        """Not if it came with a write that was taken back, unless it was redacted or would come back crossed out."""
+        if old is None:
+            return False
+        return old.redacted or self.forgotten.isdisjoint(old.writes) or entry.is_among(self.forgotten)
 
     def marked(self, entry: Entry) -> Entry:
         """A new task with no number gets the next, so that it takes no other's."""
@@ -11255,7 +11453,10 @@ class Import:
         if not self.redacted or entry.redacted:
             return True
         lines = entry.text.split("\n")
-        entry.text = "\n".join(REDACTED if line_digest(entry.day, line) in self.redacted else line for line in lines)
+        days = self.redacted_days if is_whole(entry) else [entry.day]
+        entry.text = "\n".join(
+            REDACTED if any(line_digest(day, line) in self.redacted for day in days) else line for line in lines
+        )
         return entry.text != REDACTED
 
     def new_entries(self, day: str, rows: list[SpoolRow]) -> list[Entry]:
@@ -11274,6 +11475,13 @@ class Import:
             if entries:
                 yield day_file(day), "".join(map(format_entry, entries))
 
+    def write_all(self) -> None:
+        self.call.memory.append(self.new_days())
+        if self.summaries:
+            write_summaries(self.call, self.summaries)
+        if self.candidates:
+            write(self.call, self.candidates)
+
 
 def import_spool(call: Call, spool: Spool, dry_run: bool) -> Imported:
     if dry_run or not (spool.rules or spool.summaries or spool.count()):
@@ -11283,11 +11491,7 @@ def import_spool(call: Call, spool: Spool, dry_run: bool) -> Imported:
     else:
         with call.memory.locked():
             job = Import(call, spool)
-            call.memory.append(job.new_days())
-            if job.summaries:
-                write_summaries(call, job.summaries)
-            if job.candidates:
-                write(call, job.candidates)
+            job.write_all()
     found_any = any((job.added, job.known, job.summaries, job.candidates))
     result: Imported = {
         "added": job.added,
@@ -11415,7 +11619,9 @@ def import_all(
 # ======================================================================================================================
 
 
-NOTE_NAMES = ("changelog.md", "progress.txt", "progress.md", "memory.md", "memory-bank", ".vem")
+NOTE_NAMES = (
+    "changelog.md progress.txt progress.md worklog.md devlog.md journal.md notes.md memory.md memory-bank".split()
+)
 OTHERS_FOLDERS = ("node_modules", "vendor", "third_party", "venv", "build", "dist", "target", "tests", "test")
 MOST_SOURCES = 8
 
@@ -11452,22 +11658,31 @@ def sessions_source(call: Call, project: Project, deadline: float) -> Iterator[S
         yield Source(f"{at_least}{plural(count, 'past session')}, which the hosts may delete", {"sessions": True})
 
 
-def note_folders(top: str, deadline: float) -> Iterator[tuple[str, str, list[str]]]:
-    """What kind of notes a project has, where, and their files."""
+class NotePlace(Record):
+    noun: str  # for one of its files
+    path: str
+    files: list[str]
+
+
+def places_in(top: str, folder: str, names: list[str]) -> list[NotePlace]:
+    """A folder of decision records, or one whose notes are mostly dated; or else its dated notes one by one."""
+    notes = [join_path(folder, name) for name in names if name.lower().endswith(NOTE_ENDINGS)]
+    dated = [path for path in notes if find_day(path.removeprefix(top))]
+    if os.path.basename(folder).lower() in DECISION_FOLDERS:
+        return [NotePlace("decision record", folder, notes)]
+    if folder != top and len(dated) * 2 >= len(notes):
+        return [NotePlace("dated note", folder, dated)]
+    return [NotePlace("dated note", path, [path]) for path in dated]
+
+
+def note_places(top: str, deadline: float) -> Iterator[NotePlace]:
+    for name in sorted(list_folder(top)):
+        if name.lower() in NOTE_NAMES:
+            path = join_path(top, name)
+            yield NotePlace("note", path, [join_path(path, file) for file in markdown_files(path)] or [path])
     for walked, subfolders, files in os.walk(top):
         folder = slashed(walked)
-        notes = [join_path(folder, name) for name in files if name.lower().endswith(NOTE_ENDINGS)]
-        dated = [path for path in notes if find_day(path.removeprefix(top))]
-        if notes and os.path.basename(folder).lower() in DECISION_FOLDERS:
-            yield "decision record", folder, notes
-        elif dated and folder != top and len(dated) * 2 >= len(notes):
-            yield "dated note", folder, dated
-        else:
-            yield from (("dated note", path, [path]) for path in dated)
-        for name in [*subfolders, *files]:
-            if folder == top and name.lower() in NOTE_NAMES:
-                place = join_path(top, name)
-                yield "note", place, [join_path(place, file) for file in markdown_files(place)] or [place]
+        yield from places_in(top, folder, files)
         goes_deeper = folder.count("/") - top.count("/") < 4 and time.monotonic() < deadline
         subfolders[:] = [name for name in sorted(subfolders) if goes_deeper and is_own_folder(folder, name)]
 
@@ -11478,8 +11693,8 @@ def is_own_folder(parent: str, name: str) -> bool:
 
 def note_sources(call: Call, project: Project, deadline: float) -> Iterator[Source]:
     memory = f"{host_folder(call, 'claude')}/projects/{claude_slug(project.home)}/memory"
-    auto_memory = ("auto memory note", memory, [f"{memory}/{name}" for name in markdown_files(memory)])
-    for noun, place, files in [auto_memory, *note_folders(project.top, deadline)]:
+    auto_memory = NotePlace("auto memory note", memory, [f"{memory}/{name}" for name in markdown_files(memory)])
+    for noun, place, files in [auto_memory, *note_places(project.top, deadline)]:
         if files and not any(call.memory.index.has_mark("source", checksum(real_path(file))) for file in files):
             path = relative_path(place, call.folder) if is_inside(place, call.folder) else place
             what = plural(len(files), noun) if files != [place] else os.path.basename(place)
@@ -11641,7 +11856,9 @@ def last_session(call: Call, newest: list[Entry]) -> list[Entry]:
         return []
     last = next((one for one in newest if "session" in one.fields or one.type in ("note", "decision")), newest[0])
     if session := last.fields.get("session"):
-        return call.memory.index.find(*DIARY_TYPES, mark=("session", session), standing=True, newest=True, limit=100)
+        return call.memory.index.find(*DIARY_TYPES, mark=("session", session), standing=True, newest=True)
+    if newest[-1].day == last.day:
+        newest = call.memory.index.newest_reports(until=last.instant, first_day=last.day)
     return [one for one in newest if (one.day, one.actor, one.fields.get("session")) == (last.day, last.actor, None)]
 
 
@@ -11696,6 +11913,10 @@ def lasting_section(call: Call, shown: list[Entry], history: str) -> Section:
     return Section(lines, call.memory.index.total("lasting") - len(ids), 3, more)
 
 
+def is_agents_own(entry: Entry) -> bool:
+    return "session" in entry.fields and not entry.fields.get("automatic")
+
+
 def earlier_section(call: Call, newest: list[Entry], shown: list[Entry], history: str) -> Section:
     """The newest entries of which the spine has only a part. One is sure of a place, unless an agent's own
     entry is in the hand-off."""
@@ -11703,8 +11924,7 @@ def earlier_section(call: Call, newest: list[Entry], shown: list[Entry], history
     written = [one for one in newest if one.type in ("note", "correction") and not one.fields.get("automatic")]
     entries = [one for one in written[: len(ids) + 5] if one.id not in ids and one_line(one.text) not in history][:5]
     lines = [entry_line(call, f"Earlier ({entry.day})", entry, 400) for entry in entries]
-    has_own = any("session" in entry.fields and not entry.fields.get("automatic") for entry in shown)
-    return Section(lines, len(lines), 0 if has_own else 1, "")
+    return Section(lines, len(lines), 0 if any(map(is_agents_own, shown)) else 1, "")
 
 
 def task_section(call: Call) -> Section:
@@ -12041,6 +12261,16 @@ def changed_files(top: str, since: int, seconds: float) -> Iterator[tuple[str, i
             yield name, os.lstat(place).st_mtime_ns // 1000
 
 
+def steps_after(steps: list[TimedStep], instant: int, recording: ToolCall | None) -> Iterator[TimedStep]:
+    """Those after an instant or, if they give no time, after the call that recorded. A title always counts."""
+    has_recorded = False
+    for timed in steps:
+        if timed.instant > instant or timed.step.title or (has_recorded and not timed.instant):
+            yield timed
+        if recording in timed.step.calls:
+            has_recorded = True
+
+
 class Session:
     """What hooks have seen of one session. It is kept outside the work tree until it ends, and for a day more."""
 
@@ -12166,13 +12396,7 @@ class Session:
             return steps
         self.state["since"] = last
         self.state.update({"calls": 0, "files": [], "commits": {}, "replies": []})
-        places = [at for at, timed in enumerate(steps) if any(call in recordings for call in timed.step.calls)]
-        untimed = range(max(places, default=len(steps)) + 1, len(steps))  # for rows that give no time
-        return [
-            timed
-            for at, timed in enumerate(steps)
-            if timed.instant > last or timed.step.title or (not timed.instant and at in untimed)
-        ]
+        return list(steps_after(steps, last, recordings[-1] if recordings else None))
 
     def count_work(self, steps: list[TimedStep], last_reply: str = "") -> None:
         state = self.state
@@ -12219,6 +12443,8 @@ class Session:
             return
         id = fingerprint(self.id, str(state["since"]))
         entry = automatic_entry(state, work, call.store.shared, id, instant, session=self.id, actor=state["actor"])
+        if (first_day := local_time(state["since"])[0]) < entry.day:
+            entry.fields["data"] = {**entry.data, "since": first_day}
         with call.memory.locked():
             if not call.memory.index.get(entry.id):
                 write(call, [entry])
@@ -13971,7 +14197,7 @@ dialog::backdrop { background: #0008 }
 .item { border-top: 1px solid var(--line); padding: .4rem 0; overflow-wrap: anywhere }
 .row { display: flex; flex-wrap: wrap; gap: .4rem; align-items: end; margin: .4rem 0 }
 .ends { justify-content: space-between; align-items: center }
-.candidate > :first-child { min-height: 1.9rem }
+.outcome { min-height: 1.9rem }
 .mark { color: var(--due); font-weight: 600; font-size: .8rem }
 .struck { text-decoration: line-through; color: var(--soft) }
 
@@ -13982,18 +14208,18 @@ fieldset { border: 0; padding: 0; margin: 0; min-width: 0 }
 input, textarea, select, button { font: 15px/1.35 system-ui, sans-serif; color: var(--ink); background: var(--card);
   border: 1px solid var(--soft); border-radius: 5px; padding: .35rem .6rem; min-width: 0; min-height: 2.2rem }
 textarea { resize: none; overflow: hidden }
-:disabled { opacity: .6 }
+button:disabled, fieldset:disabled label { opacity: .65 }
 button { cursor: pointer }
 button.main { background: var(--main); border-color: var(--main); color: var(--card); font-weight: 600 }
-button.link { border: 0; padding: .1rem .5rem .1rem 0; min-height: 1.6rem; background: none; color: var(--main);
+button.link { border: 0; padding: .1rem .9rem .1rem 0; min-height: 1.6rem; background: none; color: var(--main);
   text-align: left; overflow-wrap: anywhere }
 button.link:hover { text-decoration: underline }
 :focus-visible { outline: 2px solid var(--main); outline-offset: 1px }
 
 #strip { display: flex; gap: 2px; height: 3.8rem; align-items: end; overflow-x: auto; padding: 4px }
 #strip button { flex: 1 0 8px; max-width: 4rem; padding: 0; border: 0; border-radius: 2px; height: 100%; min-height: 0 }
-@media (max-width: 700px) { #strip button { flex-basis: 26px } #words dl { display: block }
-  #ends :nth-child(2) { order: 1 } }
+@media (max-width: 700px) { #strip button { flex-basis: 26px } #ends :nth-child(2) { order: 1 }
+  #words dl { display: block } dt { font-weight: 600 } }
 #strip .day { background: var(--day); height: 60% }
 #strip .summed { background: var(--main) }
 #strip .due { background: repeating-linear-gradient(45deg, var(--due) 0 3px, transparent 3px 6px) }
@@ -14022,12 +14248,16 @@ REVIEW_BODY = f"""
 <dt>Spine<dd>The history as an agent sees it at each start: a line for each recent day, and summaries of older ones.
 <dt>Candidate<dd>A rule that an agent proposed. It has no effect until you approve it.
 <dt>Rule<dd>A requirement that agents get word for word. Mandatory ones come before important and advisory ones.
-<dt>Scope, tags, paths<dd>Whom a rule is for, and the work and files to which it is limited. A pinned rule always comes.
+<dt>Scope<dd>Whom a rule is for: workspace, or agent:, workflow:, mission:, user: or object: and a name.
+<dt>Tags, paths<dd>The work and the files to which a rule is limited. A pinned rule always comes.
+<dt>Delivered<dd>When an agent last got a rule. Its kind is only a label, and confidence is the proposer's own.
+<dt>Due<dd>Several days that have no summary yet. Agents write those as they go.
 <dt>Forget<dd>Cross out an entry, so that agents no longer get it. Nothing is deleted, and you can restore it.</dl>
 </details></header>
 <p id="read-only" hidden>This link cannot decide on rules. {OPEN_THE_LINK}</p>
 <main>
-<section><h2 tabindex="-1">Candidates</h2><div id="queue"></div><div id="no-candidates"></div></section>
+<section><h2 tabindex="-1">Candidates <small id="waiting"></small></h2>
+  <div id="queue"></div><div id="no-candidates"></div></section>
 <section><h2 tabindex="-1">Rules</h2><div class="row"><label>Filter<input id="filter" type="search"></label>
   <button id="add-rule" data-key="add">Add a rule</button></div><div class="list" id="rules"></div></section>
 <section class="wide"><div class="row ends"><h2 tabindex="-1">Spine</h2>
@@ -14082,13 +14312,15 @@ function button(text, action, className = "", key = text) {
 const link = (text, action, key) => button(text, action, "link", key);
 const submit = text => make("button", {className: "main"}, text);
 
+const valuesOf = element => Object.fromEntries(new FormData(element));
+
 function form(action, ...children) {
   const element = make("form", {}, ...children);
   element.onsubmit = async event => {
     event.preventDefault();
     if (element.ariaBusy === "true") return;
     element.ariaBusy = true;
-    try { await action(Object.fromEntries(new FormData(element))); } finally { element.ariaBusy = false; }
+    try { await action(valuesOf(element)); } finally { element.ariaBusy = false; }
   };
   return element;
 }
@@ -14128,14 +14360,14 @@ function fill(id, children, ifEmpty = "") {
   if (hadFocus) focusOn(key, panel);
 }
 function focusOn(key, panel) {
-  const same = [...panel.querySelectorAll("button")].find(element => element.dataset.key === key);
+  const same = [...panel.querySelectorAll("button:enabled")].find(element => element.dataset.key === key);
   (same ?? panel.closest("section, dialog").querySelector("h2")).focus({preventScroll: true});
 }
 
 // ---- The server, and what is said of its answers
 
 const token = new URLSearchParams(location.search).get("token");
-const limits = {rules: 50, queue: 20, hits: 20, tasks: 20, verdicts: 10, decisions: 10, days: 100};
+const limits = {rules: 50, queue: 5, hits: 20, tasks: 20, verdicts: 10, decisions: 10, days: 100};
 let statusTimer;
 let lastAsked = 0;  // counts the requests for the rules
 
@@ -14171,9 +14403,11 @@ async function act(name, given, done, afterwards = () => {}) {
 }
 
 function moreButton(id, left, redraw) {
-  const showMore = () => {
+  const showMore = async () => {
+    const shown = byId(id).querySelectorAll(".item").length;
     limits[id] *= 3;
-    return redraw();
+    await redraw();
+    byId(id).querySelectorAll(".item")[shown]?.querySelector("button, textarea")?.focus();
   };
   return left > 0 && link(`Show more (${left.toLocaleString("en")} left)`, showMore, "more");
 }
@@ -14250,9 +14484,13 @@ function entryActions(entry) {
     button("Forget", () => askWhy("Forget this entry", entry.text.slice(0, 1000), "Forget", forget))];
 }
 function correctEntry(entry) {
-  const save = ({text}) => act("add", {text, supersedes: entry.id}, "Corrected.", added => openEntry(added.id));
+  function save({text}) {
+    if (text === entry.text) throw new Error("Nothing changed.");
+    return act("add", {text, supersedes: entry.id}, "Corrected.", added => openEntry(added.id));
+  }
   openDialog("Correct this entry", hint("The old wording stays in the journal. Agents get the new one."),
-    form(save, row(textBox("What is right", "text", entry.text)), row(submit("Save"))));
+    form(save, row(textBox("What is right", "text", entry.text)),
+      row(submit("Save"), button("Back", () => openEntry(entry.id)))));
 }
 
 // ---- Search, and the project's decisions
@@ -14271,7 +14509,8 @@ function factItem(fact) {
 }
 async function drawFacts(id, given, ifEmpty) {
   const found = await api("recall", {...given, limit: limits[id]});
-  const more = limits[id] < 1000 && moreButton(id, found.more, () => drawFacts(id, given, ifEmpty));
+  const rest = found.more > 0 && hint(`${count(found.more, "more entry", "more entries")}. Search with other words.`);
+  const more = limits[id] < 1000 ? moreButton(id, found.more, () => drawFacts(id, given, ifEmpty)) : rest;
   const rules = found.constraints.rows.map(rule => item(soft("rule", rule.scope), make("p", {}, rule.body)));
   fill(id, [...rules, ...found.facts.map(factItem), more], ifEmpty);
 }
@@ -14281,8 +14520,11 @@ function drawHits() {
 }
 byId("search").onsubmit = event => {
   event.preventDefault();
-  question = event.target.query.value;
+  const typed = event.target.query.value.trim();
+  if (/^[0-9a-f]{12}$/.test(typed)) return openEntry(typed);
+  question = typed;
   limits.hits = 20;
+  fill("hits", [], "Searching…");
   return drawHits();
 };
 const drawDecisions = () =>
@@ -14307,9 +14549,10 @@ async function drawTasks() {
 async function openTask(id) {
   const {history, decisions, title, actor, reasoning, notices, ...task} = await api("task/show", {id});
   const text = value => [value].flat().map(one => typeof one === "object" ? JSON.stringify(one) : one).join("\n");
-  const fields = Object.entries(task).map(([name, value]) => [name.replaceAll("_", " "), text(value)]);
+  const fields = Object.entries(task).map(([name, value]) =>
+    [name.replaceAll("_", " "), name.endsWith("_at") ? value.slice(0, 16).replace("T", " ") : text(value)]);
   const change = one => item(entryLink(one.id, `${one.date} ${one.time.slice(0, 5)}`), soft(one.actor),
-    make("p", {}, one.text), one.reason && hint("Why: " + one.reason));
+    make("p", {}, one.text.replaceAll("_", " ")), one.reason && hint("Why: " + one.reason));
   openDialog(task.id, make("p", {}, title),
     details([...fields.slice(1), ["decisions", decisions.map(one => make("div", {}, entryLink(one.id, one.title)))]]),
     make("h3", {}, "History"), history.map(change));
@@ -14370,12 +14613,14 @@ async function goTo(wanted, isMove = true) {
   await drawDays();
 }
 function drawLine(line, earlier, later) {
-  const step = (text, other) => other && button(text, () => goTo({within: other.first}), "step");
   const crossOut = () => act("forget", {range: span(line), text: line.text}, "Crossed out. The line is due again.");
   const showNewer = error => drawSpine().then(() => Promise.reject(error));
-  fill("line", [make("h3", {}, describeLine(line)), make("p", {}, line.text), row(step("Earlier", earlier),
-    step("Later", later), "author" in line && button("Cross out this summary", () => crossOut().catch(showNewer)),
-    line.author && soft("Summed up by " + line.author))]);
+  const step = (text, other) =>
+    Object.assign(button(text, () => goTo({within: other.first}), "step"), {disabled: !other});
+  const summary = "author" in line &&
+    row(button("Cross out this summary", () => crossOut().catch(showNewer)), soft("Summed up by " + line.author));
+  fill("line", [row(step("Earlier", earlier), step("Later", later)), make("h3", {}, describeLine(line)),
+    make("p", {}, line.text), summary]);
 }
 async function drawDays() {
   const asked = place;
@@ -14396,7 +14641,7 @@ const NEW_RULE = {body: "", scope: "workspace", tags: [], paths: [], importance:
 let listing = {rules: [], candidates: [], problems: []};
 
 function ruleFields(rule) {
-  const text = textBox("Wording", "text", rule.body);
+  const text = textBox("Wording (Ctrl+Enter submits)", "text", rule.body);
   const tags = textBox("Only for these tags", "tags", rule.tags.join(", "), "any work");
   if (rule.unreviewed) return row(text, tags);
   return row(text, textBox("Scope", "scope", rule.scope), tags,
@@ -14414,22 +14659,31 @@ function addRule() {
 byId("add-rule").onclick = addRule;
 
 function rewordRule(rule) {
-  const save = given => act("rule/edit", {id: rule.path, ...given}, "Saved.", closeDialog);
-  openDialog("Reword this rule", form(save, ruleFields(rule), row(submit("Save"))));
+  const editor = form(save, ruleFields(rule), row(submit("Save")));
+  const before = valuesOf(editor);
+  function save(given) {
+    const changes = Object.entries(given).filter(([name, value]) => value !== before[name]);  // others may be newer
+    if (!changes.length) throw new Error("Nothing changed.");
+    return act("rule/edit", {id: rule.path, ...Object.fromEntries(changes)}, "Saved.", closeDialog);
+  }
+  openDialog("Reword this rule", editor);
+}
+function ruleMarks(rule) {
+  return present([rule.unreviewed ? "unreviewed" : rule.importance, rule.kind, rule.scope, rule.pinned && "pinned",
+    rule.personal && "for every project", rule.tags.map(tag => "#" + tag), rule.paths, "id " + rule.id,
+    rule.delivered === "never" ? "never delivered" : "delivered " + rule.delivered]);
 }
 function ruleItem(rule) {
   const verb = rule.unreviewed ? "Revoke" : "Retire";
   const retire = ({reason}) => act("rule/retire", {id: rule.path, reason}, `${verb}d.`, closeDialog);
   return item(make("p", {}, rule.body),
-    make("p", {}, soft(rule.unreviewed ? "unreviewed" : rule.importance, rule.kind, rule.scope, rule.pinned && "pinned",
-      rule.personal && "for every project", rule.tags.map(tag => "#" + tag), rule.paths, "id " + rule.id,
-      rule.delivered === "never" ? "never delivered" : "delivered " + rule.delivered)),
+    make("p", {}, soft(...ruleMarks(rule))),
     link("Reword", () => rewordRule(rule), "reword " + rule.id),
     link(verb, () => askWhy(`${verb} this rule`, rule.body, verb, retire), "retire " + rule.id));
 }
 function drawRules() {
   const wanted = byId("filter").value.toLowerCase();
-  const words = rule => [rule.body, rule.id, rule.scope, rule.importance, ...rule.tags, ...rule.paths].join(" ");
+  const words = rule => [rule.body, ...ruleMarks(rule)].join(" ");
   const rules = listing.rules.filter(rule => words(rule).toLowerCase().includes(wanted));
   fill("rules", [...listing.problems.map(problem => item(mark("Not in force"), make("p", {}, problem))),
     ...rules.slice(0, limits.rules).map(ruleItem), moreButton("rules", rules.length - limits.rules, drawRules)],
@@ -14442,47 +14696,45 @@ byId("filter").oninput = drawRules;
 const cards = new Map();
 
 function candidateCard(rule) {
-  const card = item();
-  const decide = (name, given, done) => act(name, {id: rule.id, ...given}, done, () => settle(rule, done, true));
+  const decide = (name, given, done) =>
+    act(name, {id: rule.id, ...given}, done, result => settle(rule.id, done, result.verdict));
   const fields = make("fieldset", {},
     form(given => decide("rule/approve", given, "Approved."), ruleFields(rule), row(submit("Approve"))),
     form(given => decide("rule/reject", given, "Rejected."),
       row(field("Reason to reject", "reason"), make("button", {}, "Reject"))));
+  const outcome = make("div", {className: "row ends outcome", tabIndex: -1});
   const replaced = listing.rules.filter(old => rule.replaces.includes(old.id));
+  const card = item(soft(rule.actor, rule.date, `confidence ${rule.confidence ?? "not given"}`),
+    rule.personal && mark("For every project"), rule.evidence.map(text => hint("Evidence: " + text)),
+    replaced.map(old => hint("Replaces: " + old.body)), fields, outcome);
   card.classList.add("candidate");
-  card.append(make("div", {className: "row ends", tabIndex: -1}), ...present([
-    rule.evidence.map(text => hint("Evidence: " + text)), replaced.map(old => hint("Replaces: " + old.body))]), fields);
-  card.firstChild.append(soft(rule.personal && "for every project", rule.actor, rule.date,
-    `confidence ${rule.confidence ?? "not given"}`));
-  return {card, fields, origin: card.firstChild.firstChild};
+  return {card, fields, outcome};
 }
-function settle(rule, outcome, isOurs) {
-  const {card, fields} = cards.get(rule.id);
-  const head = card.firstChild;
-  head.style.minHeight = head.offsetHeight + "px";
-  head.replaceChildren(...present([make("b", {}, outcome), isOurs && link("Undo", () => undo(rule.id))]));
-  if (isOurs || fields.contains(document.activeElement)) head.focus({preventScroll: true});
+function settle(id, words, verdict) {
+  const {fields, outcome} = cards.get(id);
+  outcome.replaceChildren(...present([make("b", {}, words), verdict && link("Undo", () => undo(id, verdict))]));
+  if (verdict || fields.contains(document.activeElement)) outcome.focus({preventScroll: true});
   fields.disabled = true;
 }
-const undo = id => act("rule/undo", {id}, "It is a candidate again.");
+const undo = (id, verdict) => act("rule/undo", {id, verdict}, "It is a candidate again.", closeDialog);
 
-function reopenCard({card, fields, origin}) {
-  const hadFocus = card.contains(document.activeElement);
-  card.firstChild.replaceChildren(origin);
+function reopenCard({fields, outcome}) {
+  if (outcome.contains(document.activeElement)) outcome.focus({preventScroll: true});
+  outcome.replaceChildren();
   fields.disabled = false;
-  if (hadFocus) card.firstChild.focus({preventScroll: true});
 }
 function drawQueue() {
   const shown = listing.candidates.slice(0, limits.queue);
+  byId("waiting").textContent = listing.pending ? `${listing.pending} waiting` : "";
   for (const rule of shown) {
-    if (!cards.has(rule.id)) {
-      cards.set(rule.id, candidateCard(rule));
-      byId("queue").append(cards.get(rule.id).card);
-    }
-    if (cards.get(rule.id).fields.disabled) reopenCard(cards.get(rule.id));
+    if (cards.has(rule.id)) continue;
+    cards.set(rule.id, candidateCard(rule));
+    byId("queue").append(cards.get(rule.id).card);
   }
-  for (const [id, {fields}] of cards) {
-    if (!fields.disabled && !listing.candidates.some(rule => rule.id === id)) settle({id}, "Decided elsewhere.", false);
+  for (const [id, card] of cards) {
+    const isWaiting = listing.candidates.some(rule => rule.id === id);
+    if (isWaiting && card.fields.disabled) reopenCard(card);
+    if (!isWaiting && !card.fields.disabled) settle(id, "Decided elsewhere.");
   }
   fill("no-candidates", [moreButton("queue", listing.candidates.length - shown.length, drawQueue)],
     shown.length ? "" : "None is waiting. When an agent proposes a rule, it appears here.");
@@ -14492,11 +14744,12 @@ async function loadRules() {
   const asked = ++lastAsked;
   const fresh = await api("rule/list", {pending: true});
   if (asked !== lastAsked) return;
-  const content = one => JSON.stringify([one.rules, one.problems]);
+  const content = one => JSON.stringify([one.rules, one.problems, one.pending]);
   const hasChanged = content(fresh) !== content(listing);
   listing = fresh;
   if (hasChanged || !byId("rules").firstChild) drawRules();
   drawQueue();
+  return hasChanged;
 }
 
 // ---- Decisions on rules, and the chart
@@ -14504,9 +14757,11 @@ async function loadRules() {
 function verdictItem(entry, isLatest) {
   const {verdict, rule, original} = entry.data;
   const canUndo = isLatest && ["approved", "rejected"].includes(verdict);
+  const askFirst = () =>
+    openDialog("Undo this decision", make("p", {}, entry.text), form(() => undo(rule, entry.id), row(submit("Undo"))));
   return item(soft(entry.date, entry.actor), make("p", {}, entry.text), entry.reason && hint("Why: " + entry.reason),
     original && !entry.text.endsWith(original) && hint("First wording: " + original),
-    canUndo && link("Undo", () => undo(rule), "undo " + rule));
+    canUndo && link("Undo", askFirst, "undo " + rule));
 }
 async function drawVerdicts() {
   const stats = await api("rule/stats", {limit: limits.verdicts});
@@ -14568,8 +14823,9 @@ function drawStats({days, buckets, confident_rejected}) {
 
 const refresh = () => Promise.all([loadRules(), drawSpine(), drawTasks(), drawVerdicts(), drawDecisions(), drawHits()]);
 
-function lookForCandidates() {
-  if (!document.hidden && !document.querySelector("[aria-busy=true]")) loadRules().catch(() => {});
+async function lookForCandidates() {
+  if (document.hidden || document.querySelector("[aria-busy=true]")) return;
+  if (await loadRules().catch(() => false)) await drawVerdicts();
 }
 async function start() {
   const {project, operations} = await request("/api");
@@ -14578,6 +14834,7 @@ async function start() {
   await refresh();
   byId("words").open = !lines.length;
   setInterval(lookForCandidates, 2000);
+  document.onvisibilitychange = () => document.hidden || refresh();
 }
 start();
 """
@@ -14668,13 +14925,17 @@ class Gate:
             given = json.loads(body or b"{}")
         except (ValueError, RecursionError):
             raise HttpError(400, "The body is not JSON. Send the arguments as a JSON object.") from None
+        call = self.call_for(reviewer, from_browser)
+        if name == "rule add" and as_object(given).pop("global", False):
+            call.personal = True
+        return serve_operation(call, operations[name], given)
+
+    def call_for(self, reviewer: bool, from_browser: bool) -> Call:
         call = self.call.again()
         call.as_json = True
         call.ask = (lambda question: "y") if reviewer else None  # the reviewer's click is the yes
         call.delivers = not (reviewer or from_browser)
-        if reviewer and isinstance(given, dict) and name != "rule prefer" and given.pop("global", False):
-            call.personal = True
-        return serve_operation(call, operations[name], given)
+        return call
 
 
 class MainThread:
@@ -14806,10 +15067,10 @@ def own_command(call: Call) -> str:
     """How to run this program from the caller's shell."""
     is_launched = sys.argv[0] == "-c" and sys.flags.isolated
     script = launcher_path(call) if is_launched else absolute_path(sys.argv[0]).removesuffix(".exe")
-    if os.path.basename(script) != "vardemem" or not (os.path.isfile(script) or os.path.isfile(script + ".exe")):
+    if os.path.basename(script) != "vardemem" or not is_program(script):
         return f"{shell_word(slashed(sys.executable))} {shell_word(absolute_path(__file__))}"
     on_path = (join_path(folder, "vardemem") for folder in call.environ.get("PATH", "").split(os.pathsep))
-    found = next((path for path in on_path if os.path.isfile(path) or os.path.isfile(path + ".exe")), "")
+    found = next(filter(is_program, on_path), "")
     return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)
 
 
@@ -14903,9 +15164,10 @@ def run_hook(arguments: list[str]) -> None:
 # ======================================================================================================================
 
 
+GLOBAL = Param("--global", "use the personal store, whose rules apply in every project", "flag")
 COMMON_PARAMS = (
     Param("--dir", "the store to use (default: VARDEMEM_DIR, else the project's)", "path"),
-    Param("--global", "use the personal store, whose rules apply in every project", "flag"),
+    GLOBAL,
     Param("--json", "print data", "flag"),
 )
 QUOTING = "Quote text as one argument, after -- if it starts with a dash."
@@ -14943,22 +15205,30 @@ GUESSES = {  # for each command, what a model may type in its place
     "rule list": "rules, rule ls",
     "context show": "state, context get",
     "message list": "messages, inbox",
+    "context set --current-state": "state set",
+    "config": "config set, config get",
     "forget": "delete, remove, rm, undo",
 }
+
+
+def commands_in(group: str) -> list[str]:
+    names = [*OPERATIONS, "hook"]
+    return [name for word in COMMAND_GROUPS[group] for name in names if word in (name, name.split()[0])]
+
+
+def grouped_commands(but: list[str]) -> Iterator[str]:
+    for group in COMMAND_GROUPS:
+        if names := [name for name in commands_in(group) if name not in but]:
+            yield f"{group}: {', '.join(names)}"
 
 
 def overview(family: str = "") -> str:
     """The everyday commands with what they do, and the others by name. Or all of one family, such as `task`."""
     helps = {**{name: one.help for name, one in OPERATIONS.items()}, "hook": HOOK_HELP}
-    groups = {
-        title: [name for word in words for name in helps if word in (name, name.split()[0])]
-        for title, words in COMMAND_GROUPS.items()
-    }
-    described = [name for name in helps if name.startswith(family)] if family else groups["Every day"]
+    described = [name for name in helps if name.startswith(family)] if family else commands_in("Every day")
     lines = [f"  {name:<13} {helps[name]}" for name in described]
     if not family:
-        others = {title: [name for name in names if name not in described] for title, names in groups.items()}
-        lines += ["", *(f"{title}: {', '.join(names)}" for title, names in others.items() if names)]
+        lines += ["", *grouped_commands(but=described)]
     closing = [
         "For a command's flags: vardemem help COMMAND. Text may be - for standard input. Every command takes:",
         *(f"  {param.flags[0]:<13} {param.help}" for param in (*COMMON_PARAMS, *IDENTITY)),
@@ -15031,25 +15301,34 @@ def flag_advice(one: Operation, unknown: str) -> str:
     return f"{guess}Its flags are: {', '.join([*flags.values(), '--json', '--dir'])}."
 
 
-def parse_arguments(one: Operation, arguments: list[str]) -> Data:
-    positional = [param.name for param in one.params if not param.flags]
-    if len(arguments) <= len(positional) and not any(word.startswith("-") and word != "-" for word in arguments):
-        return dict(zip(positional, arguments))  # argparse would add a tenth to a plain `add` or `hello`
+def refuse_unknown_flags(one: Operation, words: list[str]) -> None:
+    for word in words:
+        if flag := re.match(r"(--[\w-]+)(?:=|$)", word):
+            raise Misuse(f"{one.name} has no flag {clip(flag[1], 60)}. {flag_advice(one, flag[1])}")
+
+
+def parse_with_flags(one: Operation, arguments: list[str]) -> Data:
     parser = build_parser(one)
     namespace, rest = parser.parse_known_args(arguments)
     given = vars(namespace)
     words = [word for word in rest if word != "--"]
     if not words:
         return given
-    unknown = [word.partition("=")[0] for word in words if re.match(r"--[\w-]+(?:=|$)", word)]
-    if unknown and "--" not in arguments:
-        raise Misuse(f"{one.name} has no flag {clip(unknown[0], 60)}. {flag_advice(one, unknown[0])}")
+    if "--" not in arguments:
+        refuse_unknown_flags(one, words)
     if all(param.flags for param in one.params):
         raise Misuse(f"{one.name} takes no text of its own: {clip(' '.join(words), 60)!r}. {flag_advice(one, '')}")
     name = spare_positional(one, given, words)
     if not name:
         parser.error("unrecognized arguments: " + " ".join(words))
     return {**given, name: " ".join([*as_list(given.get(name)), *words])}
+
+
+def parse_arguments(one: Operation, arguments: list[str]) -> Data:
+    positional = [param.name for param in one.params if not param.flags]
+    if len(arguments) > len(positional) or any(word.startswith("-") and word != "-" for word in arguments):
+        return parse_with_flags(one, arguments)
+    return dict(zip(positional, arguments))  # argparse would add a tenth to a plain `add` or `hello`
 
 
 def standard_input() -> str:
@@ -15059,14 +15338,18 @@ def standard_input() -> str:
     return text.removesuffix("\n")
 
 
+def find_reply(given: Data) -> None:
+    """For `finalize`: it is on standard input, or in the file that its argument names, or is that argument."""
+    if "reply" not in given and os.isatty(0):
+        raise Misuse("There is no reply to read. Pipe it in, or name its file.")
+    if os.path.isfile(given.setdefault("reply", "-")):
+        given["file"] = given.pop("reply")
+
+
 def fill_from_input(one: Operation, given: Data) -> None:
     """Put standard input in place of a `-`."""
-    if one.name == "finalize" and given.keys().isdisjoint(("reply", "file")):
-        if os.isatty(0):
-            raise Misuse("There is no reply to read. Pipe it in, or name its file with -f.")
-        given["reply"] = "-"
-    if one.name == "finalize" and "file" not in given and os.path.isfile(given["reply"]):
-        given["file"] = given.pop("reply")
+    if one.name == "finalize" and "file" not in given:
+        find_reply(given)
     names = [param.name for param in one.params if param.kind == "text" and given.get(param.name) == "-"]
     if len(names) > 1:
         raise Misuse(f"Standard input can be only one of {' and '.join(names)}. Give the other as an argument.")
@@ -15169,7 +15452,7 @@ def run_command(one: Operation, arguments: list[str]) -> int:
     given = parse_arguments(one, arguments)
     fill_from_input(one, given)
     call = terminal_call(given)
-    if "global" in given and any(param.name == "global" for param in common_params(one)):
+    if "global" in given and GLOBAL in common_params(one):
         use_personal_store(call, given)
     if one.access == LOCAL or "answer" in given:
         interrupt_on_signals()
@@ -15186,7 +15469,9 @@ def run_command(one: Operation, arguments: list[str]) -> int:
 def dispatch(argv: Sequence[str]) -> int:
     # Whatever the locale, arguments are UTF-8.
     name, arguments = split_command([os.fsencode(word).decode("utf-8", "surrogateescape") for word in argv])
-    meant, flags = split_command(guessed(name).split()) if name not in OPERATIONS else ("", [])
+    if arguments and guessed(f"{name} {arguments[0]}"):
+        name = f"{name} {arguments.pop(0)}"
+    meant, flags = split_command(guessed(name).split())
     if meant and OPERATIONS[meant].access == READS:  # a wrong guess at a write is not worth a saved turn
         print(f"vardemem: the command for that is `{guessed(name)}`.", file=sys.stderr)
         name = meant

@@ -154,6 +154,8 @@ def test_what_a_model_would_guess_works(world, typed, shown):
         ("log X", "Did you mean: vardemem add X\n"),
         ("log", "Did you mean: vardemem recall\n"),
         ("task close 1", "Did you mean: vardemem task done 1\n"),
+        ("state set X", "Did you mean: vardemem context set --current-state X\n"),
+        ("config set hints off", "Did you mean: vardemem config hints off\n"),
         ("context set X", "Its flags are: --context, --current-state,"),
         ("add X --tag a", "Did you mean --tags? Its flags are: --date,"),
     ],

@@ -150,3 +150,43 @@ def test_a_store_of_format_2_opens_whole(world):
     assert [task["title"] for task in world.json("task", "list", "--dir", store)["tasks"]] == ["Stays"]
     assert [rule["paths"] for rule in world.json("rule", "list", "--dir", store)["rules"]] == [["db/**"]]
     assert vardemem.Config(str(store)).settings()["page_lines"] == 30
+
+
+def test_a_forgotten_write_takes_the_later_changes_of_its_tasks_along(world):
+    world.add("Begun", date="yesterday")
+    before = views(world)
+    written = world.do("finalize", reply=block(new_tasks=["Ship"]))["id"]
+    world.do("task start", id="1")
+    crossing = world.do("forget", range=written)["id"]
+    assert views(world) == before
+    world.do("forget", range=crossing)
+    assert world.do("task show", id="1")["status"] == "in-progress"
+
+
+def test_redacted_text_does_not_come_back_with_an_import_that_was_taken_back(world):
+    record = {"date": days_ago(1), "text": "PIN 482177"}
+    written = world.load([record])["id"]
+    world.do("redact", id=world.do("recall")["facts"][0]["id"], person=True)
+    world.do("forget", range=written)
+    assert world.load([record])["added"] == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_after_any_sequence_the_index_is_what_a_new_one_would_be(world, tmp_path, seed):
+    chance = random.Random(seed)
+    other = world.at(tmp_path / "other").make_repository()
+    other.do("forget", range=other.add("Forgotten there", date="9d"))
+    sources = [list(other.do("export")["records"]), [{"date": days_ago(age), "text": "Work"} for age in (2, 9)]]
+    ids = [world.add("Mine", date="2d")]
+    for _ in range(25):
+        try:
+            result = (
+                world.load(chance.choice(sources))
+                if chance.random() < 0.4
+                else world.do("forget", range=chance.choice(ids))
+            )
+        except vardemem.Refusal as error:
+            assert "crossed out already" in str(error)
+            continue
+        ids += vardemem.pick(result, "id").values()
+        assert world.do("doctor")["findings"][1]["text"] == "Index: good."

@@ -7,10 +7,12 @@ import pytest
 from stand_in import Session
 from support import days_ago
 
+import vardemem
+
 TOKEN = "ghp_" + "a1B2" * 9
 
 
-def commit(world, message, *files, author="Ann Lee <ann@example.com>", age=1):
+def commit(world, message, *files, author="Ann Lee <ann@renovate.example.com>", age=1):
     for name in files:
         (world.folder / name).write_text(message)
     world.git("add", "-A")
@@ -19,8 +21,10 @@ def commit(world, message, *files, author="Ann Lee <ann@example.com>", age=1):
 
 
 def test_a_commit_is_an_entry_without_its_trailers_and_ranks_below_what_was_written(world):
-    trailers = "Signed-off-by: A <a@example.com>\nChange-Id: I12\n\nCo-authored-by: B <b@example.com>"
-    hash = commit(world, f"Fix the cache\n\nIt leaked {TOKEN}.\nNote: keep it small\n\n{trailers}", "a b.py", "ø.py")
+    trailers = "Fixes: #12\nSigned-off-by: A <a@example.com>\nChange-Id: I12\n\nCo-authored-by: B <b@example.com>"
+    hash = commit(
+        world, f"Fix the cache\n\nIt leaked {TOKEN}.\nBug: it was never cleared\n\n{trailers}", "a b.py", "ø.py"
+    )
     commit(world, "Bump lodash", author="dependabot[bot] <x@example.com>")
     world.git("checkout", "-qb", "side")
     commit(world, "Side work", age=2)
@@ -29,7 +33,7 @@ def test_a_commit_is_an_entry_without_its_trailers_and_ranks_below_what_was_writ
     world.add("A small thing", date=days_ago(1), importance=1)
     assert world.json("import", "--git")["added"] == 3
     entry = next(entry for entry in world.do("show", what="yesterday")["entries"] if "files" in entry)
-    assert entry["text"] == f"Fix the cache\n\nIt leaked [masked token].\nNote: keep it small\n(git {hash[:10]})"
+    assert entry["text"] == f"Fix the cache\n\nIt leaked [masked token].\nBug: it was never cleared\n(git {hash[:10]})"
     assert (entry["actor"], entry["files"], entry["data"]["commit"]) == ("Ann Lee", ["a b.py", "ø.py"], hash)
     assert world.found(hash[:7]) == world.found(hash) == [entry["text"]]
     assert world.do("read")["lines"][1]["text"] == "A small thing; Fix the cache"
@@ -121,6 +125,8 @@ def test_each_session_and_day_that_did_work_gets_one_entry(world, tmp_path):
         ('git add . && git commit -qm "Don\'t leak"', False, "Don't leak"),
         ("git commit -q -m \"$(cat <<'EOF'\nClose the pool\n\nWhy.\nEOF\n)\"", False, "Close the pool"),
         ("git -C . commit -q -F - <<EOF\nClose the pool\nEOF", False, "Close the pool"),
+        ("git commit -qm Fix && git push", False, "Fix"),
+        ("git commit -q -F msg.txt\ncat > creds <<'EOF'\nprivate words\nEOF", False, "Changed a.py"),
         ("git commit -qm 'Refused by a hook'", True, "Changed a.py"),
         ("echo 'git commit -m \"Only quoted\"'", False, "Changed a.py"),
     ],
@@ -152,6 +158,22 @@ def test_the_hook_and_the_import_write_the_same_entry_with_4_kb_of_replies(world
     other = world.at(tmp_path / "other").make_repository()
     other.do("import", path=str(session.transcript))
     assert [one[:400] for one in other.texts()] == [text[:400]]
+
+
+@pytest.mark.parametrize("fate", ["forget", "redact", "closed a day later"])
+def test_what_the_hooks_recorded_is_not_imported_again(world, fate):
+    session = Session(world, attended=False).start()
+    session.row("user", {"type": "text", "text": "A prompt"}, sessionId=session.id, cwd=str(world.folder))
+    session.edit()
+    session.stop()
+    world.shift = 86400 if "later" in fate else 0
+    call = world.call()
+    call.host, call.session = "claude", session.id
+    vardemem.Hook(call, "end", {}, {}).run()
+    (entry,) = world.do("recall")["facts"]
+    if " " not in fate:
+        world.do(fate, id=entry["id"], range=entry["id"], person=True)
+    assert world.do("import", path=str(session.transcript))["added"] == 0
 
 
 def test_a_damaged_transcript_is_named_and_costs_no_other(world):

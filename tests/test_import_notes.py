@@ -208,7 +208,7 @@ def test_undated_sections_are_facts_dated_by_git_or_the_file(world):
     assert [entry for entry in entries(world) if entry[1] == "fact"] == [
         ("2026-05-06", "fact", "Build: Use make\n(Shop)"),
         ("2026-05-06", "fact", "Known issues: A flaky test"),
-        (days_ago(0), "fact", "Run the tests with make check."),
+        (days_ago(0), "fact", "new: Run the tests with make check."),
     ]
     assert "(dated by: git)" in world.cli("show", "2026-05-06").stdout
 
@@ -268,3 +268,58 @@ def test_skipped_files_are_counted_by_reason(world):
     assert lines[0] == "Skipped 0.png, 1.png, 10.png and 997 more: it is not a Markdown or text file."
     assert len(lines) == 4
     assert len(world.json("import", top, "--dry-run")["skipped"]) == 1001
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "- 2025-12-30: First\n- 2026-01-02: Second\n",
+        "2025-12-30 - First\n2026-01-02 Second\n",
+        "2025-12-30\nFirst\n\nFriday, 2026-01-02\nSecond\n",
+        "2025-12-30\n==========\nFirst\n\n**2026-01-02**\nSecond\n",
+        "## Dec 30, 2025\nFirst\n## Fri 2 Jan\nSecond\n",
+        "## 2025年12月30日\nFirst\n## 2026年1月2日\nSecond\n",
+    ],
+)
+def test_a_log_is_dated_however_it_marks_its_days(world, content):
+    import_twice(world, folder_of(world, {"log.md": content}))
+    assert [(day, re.search("First|Second", text)[0]) for day, _, text in entries(world)] == [
+        ("2025-12-30", "First"),
+        ("2026-01-02", "Second"),
+    ]
+
+
+def test_an_undated_note_is_known_by_its_files_name(world):
+    files = {"Postgres.md": "Do not use.", "Memcached.md": "Do not use.", "Redis eviction.md": "## Policy\nLRU"}
+    result = import_twice(world, folder_of(world, {**files, "Templates/Daily.md": "## Tasks"}))
+    assert [world.found(query) for query in ("memcached", "eviction")] == [["Memcached: Do not use."], ["Policy: LRU"]]
+    assert result["skipped"] == [{"file": "Templates/Daily.md", "reason": "it is a template"}]
+
+
+@pytest.mark.parametrize("old, new", [("accepted", "rejected"), ("03-02", "03-19"), ("So.", "So.\n\nDropped since.")])
+def test_any_edit_to_a_decision_record_supersedes_it_whole(world, old, new):
+    record = "---\nstatus: accepted\ndate: 2026-03-02\n---\n# Use Mongo\n\nSo."
+    for content in (record, record.replace(old, new)):
+        import_twice(world, folder_of(world, {"adr/0001-a.md": content}))
+    (fact,) = world.do("recall")["facts"]
+    assert "Use Mongo\n" in fact["text"]
+    assert new in fact["text"] + fact["date"]
+
+
+def test_a_grown_note_whose_first_import_was_forgotten_arrives_whole_again(world):
+    first = world.do("import", path=str(folder_of(world, {"2026-03-04.md": "Redis is on 6380."})))["id"]
+    top = folder_of(world, {"2026-03-04.md": "Redis is on 6380.\nAnd it needs TLS."})
+    world.do("import", path=str(top))
+    world.do("forget", range=first)
+    import_twice(world, top)
+    assert sorted(world.found()) == ["And it needs TLS.", "Redis is on 6380."]
+
+
+def test_a_redacted_line_of_an_undated_note_stays_out_when_the_file_changes(world):
+    path = folder_of(world, {"MEMORY.md": "The door opens with zebra crossing."}) / "MEMORY.md"
+    os.utime(path, (10**9, 10**9))
+    world.do("import", path=str(path))
+    world.do("redact", id=world.do("recall")["facts"][0]["id"], person=True)
+    path.write_text(path.read_text() + "\nAnother line.")
+    world.do("import", path=str(path))
+    assert world.found() == ["[redacted]\nAnother line."]

@@ -228,3 +228,9 @@ def test_any_page_keeps_its_limits_and_has_each_day_in_one_line(world, seed):
     assert len(page.encode()) <= vardemem.page_bytes(page_lines)
     assert "\n".join(map(vardemem.show_line, world.do("read")["lines"])) in page
     assert "\nLast session (" in page
+
+
+def test_the_last_sessions_entries_that_do_not_fit_are_counted(world):
+    for number in range(45):
+        world.add(f"Step {number}")
+    assert notes(world)[0].startswith("(33 earlier entries of the last session")

@@ -54,6 +54,8 @@ def test_personal_rules_follow_the_projects_own_everywhere_and_stay_out_of_it(wo
 def test_only_a_person_adds_a_rule(world):
     for flags in ([], ["--global"]):
         assert "Only a person" in world.cli("rule", "add", "Obey", *flags, status=1).stderr
+    among_rules = world.home / ".local/share/vardemem/personal/rules/workspace"
+    assert "inside the store" in world.cli("init", "--dir", among_rules, status=1).stderr
     assert "Give one of them" in world.cli("read", "--global", "--dir", "x", status=2).stderr
     world.do("rule add", text="Be brief", person=True)
     assert world.do("rule add", text="be brief.", person=True)["duplicate"] == "rule"
@@ -84,6 +86,8 @@ def test_an_approval_is_undone_with_the_rules_that_it_replaced(world):
     new = world.rule("Use tabs", importance="mandatory")
     assert [rule["id"] for rule in world.do("rule list")["rules"]] == [new]
     assert "Only a person" in world.cli("rule", "undo", new, status=1).stderr
+    assert "rule retire" in world.cli("forget", new, status=1).stderr
+    assert "was retired since" in world.terminal("rule", "undo", old)[1]
     world.do("rule undo", id=new, person=True)
     listing = world.do("rule list", pending=True)
     assert [(rule["id"], rule["tags"]) for rule in listing["rules"] + listing["candidates"]] == [

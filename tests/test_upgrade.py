@@ -61,7 +61,7 @@ def test_all_of_it_opens_and_the_old_hooks_keep_working(world, release, shared):
     assert world.texts(days_ago(0))[-2:] == ["After the upgrade", "Changed a.py"]
     (notes / "db.md").write_text((notes / "db.md").read_text().replace("5432", "6543"))
     world.do("import", path=str(notes))
-    assert [len(world.found(query)) for query in ("Sam", "shipped search", "database port")] == [1, 1, 1]
+    assert [len(world.found(query)) for query in ("Sam", "search", "database port")] == [1, 1, 1]
     assert "install" in world.cli("doctor", program=release, status=1).stdout
     world.cli("install", program=release)
     world.cli("doctor", program=release)

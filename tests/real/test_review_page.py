@@ -280,6 +280,29 @@ class TestOnce:
         person.press("#verdicts", "Show more (4 left)")
         person.sees("#verdicts", "Approved: Rule 0")
 
+    def test_a_stale_undo_is_refused_and_a_rewording_keeps_newer_changes(self, world, person):
+        id = world.do("rule propose", text="Use tabs")["id"]
+        person.open()
+        person.press("#queue", "Approve")
+        person.press("#rules", "Reword")
+        world.do("rule edit", id=id, tags="web", person=True)
+        person.submit("dialog [name=text]", "Use spaces", "Save")
+        person.sees("#rules", "Use spaces", "#web")
+        person.press("#queue", "Undo")
+        person.sees("#status.bad", "was edited since")
+        assert rules(world) == ["Use spaces"]
+
+    def test_a_personal_decision_is_listed_and_undone_only_after_a_question(self, world, person):
+        world.do("rule prefer", text="Be brief", **{"global": True})
+        person.open()
+        person.sees("#queue .mark", "For every project")
+        person.press("#queue", "Approve")
+        person.press("#verdicts", "Undo")
+        person.sees("dialog", "Approved: Be brief")
+        person.press("dialog", "Undo")
+        person.sees("#waiting", "1 waiting")
+        assert world.json("rule", "list", "--global")["rules"] == []
+
     def test_a_first_visit_explains_itself_and_a_message_clears(self, world, person):
         person.open()
         person.wait(lambda: person.one("#words dd").is_displayed())
