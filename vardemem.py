@@ -811,7 +811,9 @@ ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pa
 STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
 FOLLOWING = r"""["'`]? {1,4}["'`]?"""
 CHOSEN = r"(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d)[^\W_]{12}"  # long, and in both cases with a digit
-PASSWORD_NAME = r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|[_-]pass)"
+PASSWORD_NAME = (
+    r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|(?<=_)pass|-pass)"
+)
 PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms"
 NOT_PUBLIC = "".join(f"(?<!{word})(?<!{word}.)" for word in PUBLIC_KINDS.split())
 SIGNATURE = r"(?<![a-z])(?:sig|signature|sid|sessionid)(?==)"  # in an address or a cookie
@@ -898,7 +900,7 @@ SECRET_PLACES = (
     SecretPlace(
         "secret",
         NAME_HINTS,
-        rf"(?:(?<=[_-]){KEY_NAME}|password|bearer|api key|(?<=: )token){FOLLOWING}{VALUE}",
+        rf"(?:(?<=[_-]){KEY_NAME}|password|bearer|api key|(?<=: )token){FOLLOWING}(?={VALUE})",
         looks_like_key,
         in_lower_case=True,
     ),
@@ -2893,12 +2895,14 @@ def read_day(
 
 
 def set_aside_forgotten(entries: list[Entry], forgotten: set[str]) -> list[Entry]:
-    """A day's entries as the index has them. Those that are crossed out go last, as a type that nothing asks for.
-    A redaction cannot be taken back."""
+    """A day's entries as the index has them. Those that are crossed out get a type that nothing asks for. They and the
+    crossings go last, so that the rest have the neighbours they would have had. A redaction cannot be taken back."""
     kept = []
     hidden = []
     for entry in entries:
-        if entry.is_among(forgotten) and entry.type not in ("forget", "redaction"):
+        if entry.type == "forget":
+            hidden.append(entry)
+        elif entry.is_among(forgotten) and entry.type != "redaction":
             fields = {**entry.fields, FORGOTTEN: entry.type}
             hidden.append(Entry(FORGOTTEN, entry.text, fields, entry.day, entry.time, entry.id))
         else:

@@ -307,6 +307,8 @@ MASK = [
     '$env:AZURE_CLIENT_SECRET = "<url 40>"',
     "set -gx MISTRAL_API_KEY <alnum 32>",
     "ENV ADMIN_TOKEN=<alnum 48>",
+    "ENV DB_PASS <hex 32>",
+    "DB_PASSWORD bearer <hex 32>",
     "DB_PASSWORD_PROD=<password 18>  # rotated in May",
     # JSON
     '{"username": "svc-etl", "password": "<symbols 18>"}',

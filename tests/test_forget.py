@@ -72,6 +72,18 @@ def test_an_update_is_taken_back_with_its_tasks_and_state(used):
     assert used.do("finalize", reply=reply)["applied"]
 
 
+def test_what_is_forgotten_does_not_part_the_entries_around_it(world):
+    """An entry ranks higher beside one that matches."""
+    world.add("The redis cluster")
+    for _ in range(3):
+        world.do("forget", range=world.add("A mistake"))
+    world.add("The port changed, said the people who look after it")
+    for text in ("Lunch", "Tea", "A walk", "The port changed"):
+        world.add(text)
+    ports = [text for text in world.found("redis cluster port") if "port" in text]
+    assert ports[0].endswith("look after it")
+
+
 def test_a_forgotten_entry_is_shown_marked_and_gives_no_hint(world):
     world.load([{"date": days_ago(200), "text": "Sync\nECONNRESET is the proxy's fault"}])
     world.diary(20)
