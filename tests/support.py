@@ -61,7 +61,7 @@ class World:
         self.home.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         identity = f"[user]\n name = {name}\n email = {name.lower()}@example.com\n[init]\n defaultBranch = main\n"
-        (self.home / ".gitconfig").write_text(identity)
+        (self.home / ".gitconfig").write_text(identity + "[maintenance]\n auto = false\n")
         self.name, self.shift = name, 0
         self.env = {"HOME": str(self.home), "PATH": os.environ["PATH"], "TZ": "UTC", "PYTHONPYCACHEPREFIX": BYTECODE}
 

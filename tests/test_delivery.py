@@ -292,6 +292,7 @@ def slow_down_git(world):
     world.env["PATH"] = f"{wrapper.parent}:{world.env['PATH']}"
 
 
+@pytest.mark.long
 def test_a_shells_edits_are_recorded_by_the_next_start_when_git_is_slow(world):
     session = Session(world, attended=False).start()
     slow_down_git(world)
@@ -303,6 +304,7 @@ def test_a_shells_edits_are_recorded_by_the_next_start_when_git_is_slow(world):
     assert world.texts() == ["Changed made.txt\n\nMade it."]
 
 
+@pytest.mark.long
 def test_slow_git_adds_no_entry_to_a_session_that_recorded_its_work(world):
     session = Session(world, attended=False).start()
     slow_down_git(world)
@@ -337,6 +339,7 @@ def test_a_message_that_gemini_writes_again_counts_its_calls_once(world):
     assert world.texts() == ["First"]
 
 
+@pytest.mark.long
 def test_a_start_leaves_some_dead_sessions_to_the_next_and_none_is_lost(world):
     world.add("First")
     host = subprocess.Popen(["sleep", "600"])

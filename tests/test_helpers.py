@@ -80,7 +80,7 @@ def test_good_answers_are_written_with_their_route(diary, answer):
     [
         ("subprocess.Popen(['sleep', '99']); time.sleep(99)", "no answer in 2 s"),
         ("while True: print('x' * 999)", "printed more than"),
-        ("while True: print('x' * 999, file=sys.stderr)", "no answer in 2 s"),
+        pytest.param("while True: print('x' * 999, file=sys.stderr)", "no answer in 2 s", marks=pytest.mark.long),
         (f"print({GOOD!r}); sys.exit(3)", "status 3"),
         ("subprocess.Popen(['sleep', '99'])", "empty"),
         ("print(prompt)", "lines, not one"),

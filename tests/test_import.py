@@ -127,6 +127,7 @@ def test_a_vem_folder(world):
     assert world.do("task add", title="Next")["id"] == "TASK-005"
 
 
+@pytest.mark.long
 def test_progress_is_shown_only_on_a_terminal(world):
     path = world.home / "many.jsonl"
     path.write_text(

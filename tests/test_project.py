@@ -106,6 +106,7 @@ def test_the_example_scripts_run_and_touch_no_store(world, script, shown):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git URL"])
+@pytest.mark.long
 def test_the_command_works_once_installed(world, tmp_path, kind):
     source, venv = world.at(tmp_path / "source").make_repository(), tmp_path / "venv"
     for name in ("vardemem.py", "pyproject.toml", "README.md", "LICENSE"):
@@ -129,8 +130,6 @@ def test_the_command_works_once_installed(world, tmp_path, kind):
 def test_sql_stays_in_the_sections_that_own_the_index():
     owners = {"Search text", "Indexing", "The index file", "Look-ups", "Task look-ups", "Queries", "Ranking", "Search"}
     sql = re.compile(r"\bSELECT\b|\bindex\.(rows|value|entries|stream|db)\b|DAY_SHIFT")
-    users = {
-        SECTIONS[sum(start < SOURCE.count("\n", 0, match.start()) for start, _ in SECTIONS) - 1][1]
-        for match in sql.finditer(SOURCE)
-    }
+    lines = [number for number, line in enumerate(SOURCE.split("\n")) if sql.search(line)]
+    users = {SECTIONS[sum(start < line for start, _ in SECTIONS) - 1][1] for line in lines}
     assert users - owners == {"Checking records"}  # which has a temporary database of its own

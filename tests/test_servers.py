@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from clients import Http, Mcp
+import pytest
 from support import block, days_ago
 
 import vardemem
@@ -151,6 +152,7 @@ def test_mcp_clients_as_they_really_are(world):
     assert world.do("rule list")["rules"][0]["scope"] == "user:jo"
 
 
+@pytest.mark.long
 def test_two_servers_and_six_processes_lose_no_write(world):
     def by_server(name):
         with Mcp(world.start("mcp")) as mcp:

@@ -38,7 +38,8 @@ def test_a_daily_diary_needs_few_summaries_and_back_dating_moves_little(start):
 
 
 @pytest.mark.parametrize(
-    "seed, count, step", [(0, 0, 1), (1, 1, 1), (2, 81, 1), (3, 400, 1), (4, 300, 97), (5, 36500, 1)]
+    "seed, count, step",
+    [(0, 0, 1), (1, 1, 1), (2, 81, 1), (3, 400, 1), (4, 300, 97), pytest.param(5, 36500, 1, marks=pytest.mark.long)],
 )
 def test_the_page_keeps_its_limits_and_holds_the_whole_spine(world, seed, count, step):
     generator = random.Random(seed)

@@ -278,6 +278,7 @@ def test_an_index_kept_up_to_date_answers_as_a_fresh_one_does(world, seed):
             assert [*answers(world), world.texts(), world.do("recall", query="step walk", limit=99)] == kept
 
 
+@pytest.mark.long
 def test_a_locked_index_changes_no_answer(used):
     before = used.do("read")
     holder = sqlite3.connect(used.store / "local/index.sqlite", isolation_level=None)
@@ -286,6 +287,7 @@ def test_a_locked_index_changes_no_answer(used):
     holder.close()
 
 
+@pytest.mark.long
 def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypatch):
     world.add("The first", date="2025-03-01")
     world.page()

@@ -10,6 +10,7 @@ import re
 import subprocess
 from statistics import mean
 
+import pytest
 from support import ROOT, block
 
 import vardemem
@@ -95,6 +96,7 @@ def check_page(page, plan, summed_up):
             assert re.fullmatch(r"(Summary of \S+ ?)+(\(\+\d+ days?\))?", text), text
 
 
+@pytest.mark.long
 def test_every_session_of_a_year_is_recorded_once_and_the_page_stays_right(world):
     generator, sessions, plan, world.summed_up = random.Random(6), [], "", []
     with subprocess.Popen(["true"]) as gone:
