@@ -4,8 +4,8 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from clients import Http, Mcp
 import pytest
+from clients import Http, Mcp
 from support import block, days_ago
 
 import vardemem
