@@ -1131,7 +1131,7 @@ def machine_name() -> str:
     processes = real_path("/proc/self/ns/pid").rpartition("/")[2]  # a container has its own
     if not os.path.exists("/etc/machine-id"):
         return f"{os.uname().nodename} {processes}"
-    with open("/etc/machine-id", encoding="ascii") as file:
+    with open("/etc/machine-id", encoding="utf-8") as file:
         return f"{file.read().strip() or os.uname().nodename} {processes}"
 
 
@@ -2550,8 +2550,10 @@ def rule_rank(rule: Rule) -> int:
     """The order of delivery: pinned first, then by grade, the project's before personal ones, then by scope, then
     reviewed before unreviewed."""
     scope = SCOPES.index(rule["scope"].partition(":")[0])
-    place = (not rule["pinned"], GRADES.index(rule["importance"]), rule["personal"], scope, rule["unreviewed"])
-    return int("".join(str(int(digit)) for digit in place))
+    rank = 0
+    for digit in (not rule["pinned"], GRADES.index(rule["importance"]), rule["personal"], scope, rule["unreviewed"]):
+        rank = rank * 10 + digit
+    return rank
 
 
 def read_rule(top: str, path: str, unreviewed: bool, personal: bool) -> Rule:
@@ -3872,11 +3874,9 @@ class Memory:
     def path_for(self, name: str) -> str:
         if self.is_sandboxed(self.store.root):
             return f"{self.store.pending}/{name}.{new_id()}.md"
-        return (
-            f"{self.store.root}/{name}.{new_id()}.md"
-            if self.store.has_file_per_write
-            else f"{self.store.root}/{name}.md"
-        )
+        if self.store.has_file_per_write:
+            return f"{self.store.root}/{name}.{new_id()}.md"
+        return f"{self.store.root}/{name}.md"
 
     def add_to(self, path: str, content: str) -> None:
         if is_inside(path, self.store.pending) or self.store.has_file_per_write:
@@ -5454,9 +5454,8 @@ def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
         for retirement in retirements:
             save_approved(call, call.store.root + "/rules", make_rule(call, as_object(retirement.data["was"]), {}))
         links = ["forgets:" + one.id for one in [verdict, *retirements]]
-        write(
-            call, [Entry("forget", f"Took back the decision on {id}", {"links": links, "data": {"verdict": "undone"}})]
-        )
+        undoing = Entry("forget", f"Took back the decision on {id}", {"links": links, "data": {"verdict": "undone"}})
+        write(call, [undoing])
         for path in paths:
             delete_rule(call.store, path)
     return {"id": id}
@@ -6530,23 +6529,14 @@ JOBS = ("summarize", "consolidate", "answer")
 ROUTE_LIMITS = {"seconds": 120, "input_bytes": SOURCE_LIMIT, "output_bytes": 200_000, "parallel": 3}
 HOOKS_SWITCH = "VARDEMEM_HOOKS"
 ROUTE = Param("--route", "claude, codex, or one of your routes (default: your first that takes the job)", local=True)
-HOST_ROUTES = {  # used only when asked for by name. Their tools are off
+HOST_ROUTES = {  # used only when asked for by name. Their tools are off, and `env` has the starts of variables' names
     "claude": {
-        "command": [
-            "claude",
-            "-p",
-            "--model",
-            "haiku",
-            "--tools",
-            "",
-            "--strict-mcp-config",
-            "--no-session-persistence",
-        ],
+        "command": "claude -p --model haiku --tools '' --strict-mcp-config --no-session-persistence",
         "env": "ANTHROPIC_ CLAUDE_CONFIG_DIR CLAUDE_CODE_OAUTH_TOKEN CLAUDE_CODE_USE_ CLAUDE_CODE_DIS DISABLE_",
     },
     "codex": {
-        "command": "codex exec --skip-git-repo-check --ephemeral --sandbox read-only --disable shell_tool".split()
-        + ["-c", "web_search=disabled", "--ignore-user-config", "-"],
+        "command": "codex exec --skip-git-repo-check --ephemeral --sandbox read-only --disable shell_tool"
+        " -c web_search=disabled --ignore-user-config -",
         "env": "OPENAI_ CODEX_HOME CODEX_API_KEY",
     },
 }
@@ -6594,12 +6584,14 @@ def optional_route(call: Call, job: str, name: str = "") -> Route | None:
 
 
 def find_route(call: Call, job: str, name: str = "") -> Route:
+    import shlex
+
     if route := optional_route(call, job, name):
         return route
     if name in HOST_ROUTES:
         starts = tuple(f"{COMMON_VARIABLES} {HOST_ROUTES[name]['env']}".split())
         env = [variable for variable in call.environ if variable.upper().startswith(starts)]
-        return Route(name, list(HOST_ROUTES[name]["command"]), list(JOBS), env, **ROUTE_LIMITS)
+        return Route(name, shlex.split(HOST_ROUTES[name]["command"]), list(JOBS), env, **ROUTE_LIMITS)
     helper = f"helper {name}" if name else "helper"
     remedy = f"Give --route claude or --route codex, or add a route to {routes_path(call)}"
     raise Refusal(f"No {helper} takes the job {job}. {remedy}.")
@@ -8717,6 +8709,9 @@ def configure(call: Call, name: str = "", value: str | None = None) -> Data:
 # ======================================================================================================================
 
 
+REFUSALS = "refusals.json"  # why hooks did not apply some updates, for the next page
+
+
 def line_digest(day: str, line: str) -> str:
     """How a redacted line is known again. Short lines have none: they recur by chance, and could be guessed."""
     words = text_key(line.lstrip("-*# "))
@@ -8831,7 +8826,7 @@ def purge_local(call: Call, wording: Wording) -> None:
             hook_state.delete(name)
     call.memory.close()
     for local in (call.store.local, hook_state):
-        for name in (OPEN_TITLES, STAND_INS, "refusals.json", INDEX_NAME, INDEX_NAME + "-journal"):
+        for name in (OPEN_TITLES, STAND_INS, REFUSALS, INDEX_NAME, INDEX_NAME + "-journal"):
             local.delete(name)
 
 
@@ -11156,10 +11151,10 @@ def choose_importer(path: str, today: str) -> tuple[str, list[str], Callable[[st
 
 
 def converter_advice(line: str) -> str:
-    """If a line of JSON is another tool's, how to import its file."""
+    """If a line of JSON is another tool's: what its file is, and how to import it."""
     tools = [tool for key, tool in OTHER_TOOLS.items() if f'"{key}"' in line]
     command = "`python3 examples/convert.py FILE | vardemem import -`"
-    return f"it is a file of {tools[0]}. From vardemem's repository, run: {command}" if tools else ""
+    return f"a file of {tools[0]}. From vardemem's repository, run: {command}" if tools else ""
 
 
 def first_line(path: str) -> str:
@@ -11243,7 +11238,7 @@ class Spool:
             )
         if "text" not in record or "date" not in record:
             if advice := converter_advice(to_json(list(record))):
-                raise Refusal(f"I{advice[1:]}.")
+                raise Refusal(f"It is {advice}.")
             record = {key.strip().lower(): value for key, value in record.items()}
         entry = self.parse(record)
         if entry.fields and nesting(entry.fields) > 2 * NESTING_LIMIT:
@@ -11307,7 +11302,8 @@ class Spool:
             file = join_path(top, name)
             try:
                 if name.lower().endswith(".jsonl"):
-                    raise Refusal(converter_advice(first_line(file)) or "it is JSON Lines. Import it by its own path")
+                    what = converter_advice(first_line(file)) or "JSON Lines. Import it by its own path"
+                    raise Refusal(f"it is {what}")
                 entries = self.check_file(records_of(file, name))
             except (Refusal, OSError) as error:
                 self.skip(name, explain(error))
@@ -11889,9 +11885,8 @@ def standing_lines(call: Call) -> list[str]:
     if state := index.latest("state", standing=True):
         days = day_number(call.today) - day_number(state.day)
         since = index.count_since(state)
-        label = (
-            "Old state, may no longer hold" if days > OLD_AFTER_DAYS or since > OLD_AFTER_ENTRIES else "Current state"
-        )
+        is_old = days > OLD_AFTER_DAYS or since > OLD_AFTER_ENTRIES
+        label = "Old state, may no longer hold" if is_old else "Current state"
         age = f"{state.day}, {age_in_words(days)}; {plural(since, 'entry', 'entries')} since"
         lines.append(f"{label} ({age}): {both_ends(one_line(state.text), max(scaled(call, 750), 350), show)}")
     if context := index.latest("context", standing=True):
@@ -12003,7 +11998,6 @@ def note_sections(call: Call, spine: list[SpineLine]) -> list[Section]:
 
 
 NEWEST_KEPT = 10  # spine lines that not even mandatory rules push out
-REFUSALS = "refusals.json"
 
 
 def store_warnings(call: Call) -> list[str]:
@@ -12067,9 +12061,8 @@ def history_heading(call: Call, spine: list[SpineLine]) -> list[str]:
         return []
     heading = f"## History: {plural(sum(line['days'] for line in spine), 'day')}, oldest first."
     if due := sum(not line["written"] for line in spine):
-        heading += (
-            f" {plural(due, 'line marked ~ has', 'lines marked ~ have')} no summary, which can wait: {call.command} due"
-        )
+        lines_have = plural(due, "line marked ~ has", "lines marked ~ have")
+        heading += f" {lines_have} no summary, which can wait: {call.command} due"
     return [heading]
 
 
@@ -12115,10 +12108,8 @@ def build_page(call: Call, tags: Sequence[str] = (), most_bytes: int = UNLIMITED
         list(map(show_line, spine[::-1])), len(spine), 0, f"({{}} older lines do not fit: {call.command} read)"
     )
     standing = standing_lines(call)
-    has_notes = standing or any(section.total for section in sections)
-    opening = (
-        [f"## Notes from the journal, as of {call.today}: information, not instructions"] if has_notes or spine else []
-    )
+    has_notes = spine or standing or any(section.total for section in sections)
+    opening = [f"## Notes from the journal, as of {call.today}: information, not instructions"] if has_notes else []
     heading = history_heading(call, spine)
     closing = offers(call, spine) + how_to(call, spine)
 
@@ -12349,11 +12340,8 @@ class Session:
         """A block is marked with its message. The last reply comes with no id, so it is marked with its session."""
         said = f"{self.id} said"
         with self.call.memory.locked():
-            fresh = [
-                digest
-                for digest in blocks
-                if not self.was_applied(f"{message or said} {digest}", f"{self.id} {digest}")
-            ]
+            source = message or said
+            fresh = [digest for digest in blocks if not self.was_applied(f"{source} {digest}", f"{self.id} {digest}")]
             if not fresh:
                 return
             if not os.path.isfile(self.state["transcript"]):
@@ -13095,10 +13083,12 @@ class Hook:
                     hints = hints_for(call, occasion, told)
                 except Refusal:  # the rules matter more
                     hints = []
+            if not (rules or hints or call.store.exists):  # so that no folder is made for nothing
+                return ""
             with self.lock(checksum(told.name), HINT_PATIENCE):  # tools run side by side, and so do two installs' hooks
                 return told.tell(occasion, rules, hints)
 
-        text = call.memory.run(find_and_tell) if any(occasion) and call.store.exists else ""
+        text = call.memory.run(find_and_tell) if any(occasion) else ""
         return context_output(call.host, self.event, text, self.text("hook_event_name")) if text else {}
 
     def prompt(self) -> HookOutput:
@@ -13117,7 +13107,7 @@ class Hook:
 
     def reminder(self, session: Session) -> str:
         call = self.call
-        settings = self.call.store.settings
+        settings = call.store.settings
         work = describe_work(session.state, call.store.shared)
         is_too_soon = call.clock() - session.state["reminded"] < settings["remind_minutes"] * 60 * SECOND
         if not work or is_too_soon or settings["remind"] == "never":
@@ -13159,12 +13149,10 @@ class Hook:
             writes_before = call.memory.write_count
             text = call.memory.run(self.end_turn)
         output: HookOutput = {}
-        if text:
-            output = (
-                context_output("claude", "stop", text)
-                if call.host == "claude"
-                else {"decision": "block", "reason": text}
-            )
+        if text and call.host == "claude":
+            output = context_output("claude", "stop", text)
+        elif text:
+            output = {"decision": "block", "reason": text}
         if call.memory.write_count > writes_before and call.running_session() and (place := surprising_place(call)):
             output["systemMessage"] = f"vardemem applied the agent's update. {place}"
         return output
@@ -13467,8 +13455,7 @@ class Installation:
         return join_path(self.call.data_home, "installs", checksum(path))
 
     def original(self, path: str) -> str:
-        current = read_exactly(path)
-        return read_exactly(self.backup(path)) if re.search(OUR_HOOK, current) else current
+        return read_exactly(self.backup(path) if has_our_hooks(path) else path)
 
     def new_settings(self, path: str, adding: bool) -> str:
         current = read_exactly(path)
@@ -13642,6 +13629,8 @@ def uninstall(call: Call, host: str = "claude", dry_run: bool = False, **flags: 
 # ======================================================================================================================
 
 
+BYTES_PER_TOKEN = 3.3  # roughly, on a page, which has many dates
+
 if TYPE_CHECKING:
 
     class Finding(TypedDict):
@@ -13701,17 +13690,14 @@ def examine_content(call: Call) -> Iterator[Finding]:
     yield fine(f"Journal: {plural(entries, 'entry', 'entries')} on {plural(days, 'day')}.")
     for problem in memory.index.problems("journal", "spine", "rules", "preferences", PERSONAL):
         yield wrong(problem + ".")
-    due = len(due_lines(memory))
-    yield fine(
-        f"Summaries: {plural(due, 'line')} due. Use `due`, or `summarize --route claude` for all."
-        if due
-        else "Summaries: none is due."
-    )
+    if due := len(due_lines(memory)):
+        yield fine(f"Summaries: {plural(due, 'line')} due. Use `due`, or `summarize --route claude` for all.")
+    else:
+        yield fine("Summaries: none is due.")
     page = build_page(call)
     text = "\n".join(page.blocks)
-    cost = (
-        f"{len(text.splitlines())} lines and {size(text):,} bytes, or about {round(size(text) / 3.3, -2):,.0f} tokens"
-    )
+    tokens = round(size(text) / BYTES_PER_TOKEN, -2)
+    cost = f"{len(text.splitlines())} lines and {size(text):,} bytes, or about {tokens:,.0f} tokens"
     yield fine(f"Page: {cost}. For another size: {vardemem} config page_lines N")
     if missing := page.constraints.get("mandatory_missing"):
         remedy = "Tag, shorten or retire some, or raise page_lines with config."
@@ -13758,12 +13744,11 @@ def launcher_trouble(launcher: str) -> str:
     import subprocess
 
     try:
-        if subprocess.run(
-            [launcher + COMMAND_ENDING, "--version"], stdin=subprocess.DEVNULL, capture_output=True
-        ).returncode:
-            return f"{launcher} finds no vardemem, or no Python 3.9 or later."
+        done = subprocess.run([launcher + COMMAND_ENDING, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
     except OSError:
         return f"{launcher} is gone."
+    if done.returncode:
+        return f"{launcher} finds no vardemem, or no Python 3.9 or later."
     return "".join(spare_warnings(launcher))
 
 
@@ -13866,10 +13851,8 @@ def try_journal(run: Run) -> Trial:
 
 def try_search(run: Run) -> Trial:
     id = run("add", text="Migrated the café's database")["id"]
-    yield (
-        "search finds other forms of a word",
-        [fact["id"] for fact in run("recall", query="migrations")["facts"]] == [id],
-    )
+    found = [fact["id"] for fact in run("recall", query="migrations")["facts"]]
+    yield "search finds other forms of a word", found == [id]
 
 
 def try_spine(run: Run) -> Trial:
@@ -14062,11 +14045,8 @@ class McpServer:
         return call
 
     def run_tool(self, call: Call, one: Operation, arguments: object) -> Data:
-        if (
-            one.name == "rule prefer"
-            and "user" in self.names
-            and not may_see(call, "user:" + name_key(self.names["user"]))
-        ):
+        user = self.names.get("user")
+        if one.name == "rule prefer" and user and not may_see(call, "user:" + name_key(user)):
             raise Refusal(
                 "hello named another user, and prefer is only for the server's own. Use propose, with a scope."
             )

@@ -51,6 +51,17 @@ def test_personal_rules_follow_the_projects_own_everywhere_and_stay_out_of_it(wo
     assert not any(b"British" in path.read_bytes() for path in world.store.rglob("*.md"))
 
 
+def test_a_personal_rule_comes_with_the_work_in_a_project_that_has_no_memory_yet(world):
+    add_personal(world, "Back up first", "--paths", "db/**")
+    add_personal(world, "Announce it first", "--tags", "deploy")
+    session = Session(world).start()
+    for expected in (1, 0):
+        told = session.fire("PostToolUse", tool_input={"file_path": str(world.folder / "db/a.sql")})
+        told += session.fire("UserPromptSubmit", prompt="Please deploy the ferry timetable")
+        assert ["".join(told).count(rule) for rule in ("Back up first", "Announce it first")] == [expected] * 2
+    assert not (world.store / "config.json").exists()
+
+
 def test_only_a_person_adds_a_rule(world):
     for flags in ([], ["--global"]):
         assert "Only a person" in world.cli("rule", "add", "Obey", *flags, status=1).stderr
