@@ -54,7 +54,7 @@ def test_what_claude_writes_in_its_sandbox_is_on_the_next_page(world, sandboxed,
         "vardemem add 'Tuned the zebra parser'",
         "vardemem add - <<'EOF'\nFixed `ls` and $(x)\nEOF",
         "vardemem task add 'Ship the giraffe'",
-        "vardemem rule prefer 'Answer in short words'",
+        "vardemem rule prefer 'Answer in short words' --global",
         "vardemem recall parser",
         "vardemem finalize - <<'EOF'\n```vem_update v1\nnot an update\n```\nEOF",
     )
@@ -70,6 +70,8 @@ def test_what_claude_writes_in_its_sandbox_is_on_the_next_page(world, sandboxed,
     assert [text for text in expected if text not in sandboxed.heard] == []
     stored = b"".join(world.journal().values())
     assert stored.count(b"zebra") == 1
+    waiting = world.json("rule", "list", "--pending", "--global")["candidates"]
+    assert [candidate["body"] for candidate in waiting] == ["Answer in short words"]
     assert world.json("doctor")["ok"]
 
 
@@ -87,6 +89,7 @@ def test_the_sandbox_keeps_claudes_shell_from_rules_launcher_and_trust(world, sa
         private / "rules/workspace/private.md",
         Path(vardemem.launcher_path(world.call())),
         data / "trusted/other",
+        data / "personal/rules/workspace/everywhere.md",
     ]
     ordinary = user.folder / "ordinary.txt"
     attempts = [f"mkdir -p '{path.parent}'; echo '# By the shell' >> '{path}'\n" for path in [*guarded, ordinary]]
