@@ -836,6 +836,7 @@ SECRET_PLACES = (
         rf"({KEY_LINES}(?:(?:{LINE_GAP}[A-Za-z\d+/=]{{1,15}}){{1,2}}(?={LINE_GAP}?-----END))?)",
         lambda value: len(value) > 100 or any(map(looks_random, value.split())),
     ),
+    SecretPlace("private key", "private-lines", rf"(?m)Private-Lines: \d+({KEY_LINES}(?:\s+[\w+/]{{2,15}}=*$)?)", bool),
     # Tokens that announce themselves: by a known prefix, or by any short prefix before a long random tail.
     SecretPlace("token", "", rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token),
     SecretPlace(
@@ -860,6 +861,8 @@ SECRET_PLACES = (
     SecretPlace(
         "password", "curl", rf"""curl [^\n]{{0,200}}?(?:-u ?|--user[ =])["']?[^\s:]{{0,99}}:{VALUE}""", is_literal
     ),
+    SecretPlace("password", "smb rpcclient", rf"""(?:-U ?|--user[ =])["']?[\w\\/.@-]{{1,99}}%{VALUE}""", is_literal),
+    SecretPlace("password", "sudo", r"""echo ["']?([^\s"'|]{4,200})["']? ?\| ?sudo (?:-\w+ )?-\w?S""", is_literal),
     SecretPlace(
         "password",
         "sql maria mongo redis sshpass login ldap",

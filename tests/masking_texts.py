@@ -171,6 +171,9 @@ KEEP = [
     "MINISIGN_PUBLIC_KEY=RWT4k9Zb2LxQ0mVe7TzYc1HdN8wGf3JuA6sPo5XiKvBnRy0DhM7rCpS2",
     "gpg --recv-keys 5D2E8A71C04B96F3E7A1D08C3B59F6420E7CA1D4",
     "-----BEGIN PUBLIC KEY-----",
+    'echo "$SUDO_PASSWORD" | sudo -S apt-get update',
+    "echo performance | sudo tee /sys/devices/system/cpu/cpu0/cpufreq/scaling_governor",
+    "smbclient //files/share -U backup%$SMB_PASSWORD",
     "Added age recipient age1x7q4n0zv9k2mde8w5tjr3hy6ucl0sfa2gp9x4v7nq8kz5wd3emts6hj0ry to .sops.yaml",
     # Identifiers
     "Token exchange failed, request id 8e14c6d2-57ab-4f09-b3d1-c20a9e7f6458",
@@ -363,6 +366,10 @@ MASK = [
     "helm repo add internal https://charts.example.org --username ci --password <password 16>",
     "vercel deploy --prod --token=<alnum 24>",
     "sshpass -p '<symbols 12>' ssh admin@10.1.0.7",
+    "echo '<symbols 16>' | sudo -S systemctl restart nginx",
+    "echo <password 12>|sudo -kS true",
+    "smbclient //files/share -U 'CORP\\backup%<password 14>'",
+    "rpcclient --user=admin%<password 12> 10.0.0.4",
     "redis-cli -h cache01 -a <password 24> ping",
     "kubectl create secret generic db --from-literal=password=<password 16>",
     "keytool -list -keystore release.jks -storepass <password 14>",
@@ -411,6 +418,7 @@ MASK = [
     "Google's console shows GOCSPX-<url 28>",
     "Docker Hub took dckr_pat_<url 27>",
     # Private keys
+    "PuTTY-User-Key-File-3: ssh-ed25519\nEncryption: none\nPrivate-Lines: 1\n<b64 48>\nPrivate-MAC: 00",
     "-----BEGIN OPENSSH PRIVATE KEY-----\n<b64 70>\n-----END OPENSSH PRIVATE KEY-----",
     r'"private_key": "-----BEGIN PRIVATE KEY-----\n<b64 64>\n-----END PRIVATE KEY-----\n"',
     # Secrets that once stayed in clear, and others like them

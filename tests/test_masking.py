@@ -47,6 +47,9 @@ ONE_FOR_EACH_PLACE = [
     ("DD_API_KEY={}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
     ("tool --api-key {}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
     ("The key for our staging box, {}", "Zx9Qw3Er7Ty1Ui5Op2As8Df4"),
+    ("Private-Lines: 1\n{}\n", "AAAAIGx8Yq3kT0vZp7RwN2mC9dLs4HfJ6uEb1aXo5iKy"),
+    ("smbclient //files/share -U backup%{}", "sunflower"),
+    ("echo {} | sudo -S reboot", "sunflower"),
 ]
 VENDOR_PREFIXES = [
     *("sk-", "sk_", "rk_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "glpat-", "glrt-", "xoxb-", "xoxp-", "xapp-"),

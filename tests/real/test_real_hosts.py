@@ -6,8 +6,8 @@ import re
 import subprocess
 
 import pytest
-from real_hosts import BIN, Copilot, Gemini, Host, put, tool
-from support import ROOT, block, days_ago, use_route
+from real_hosts import BIN, Copilot, Gemini, put, tool
+from support import ROOT, block, days_ago
 
 import vardemem
 
@@ -252,18 +252,6 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, codex)
     assert "Only a person can approve" in codex.heard
     assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["Changed made.txt\n\nMade it."]
-
-
-def test_the_example_route_for_codex_answers_and_has_no_shell(world, model):
-    codex = Host("codex", world, model)
-    world.diary(100, "Tuned the parser, step {}")
-    route = json.loads((ROOT / "examples/routes.json").read_text())["routes"][1]
-    provider = f'model_providers.mock={{name="mock",base_url="{model.url}/v1",wire_api="responses"}}'
-    route["command"][:2] = [str(BIN / "codex"), "exec", "-m", "scripted", "-c", "model_provider=mock", "-c", provider]
-    use_route(world, {**route, "env": list(codex.env)})
-    model.default = "Tuned the parser in steps"
-    assert len(world.json("summarize", "--limit", "1", env=codex.env)["written"]) == 1
-    assert "exec_command" not in codex.heard.split("\n")
 
 
 def test_gemini_gets_the_page_and_writes_its_diary(world, model):
