@@ -3436,7 +3436,8 @@ class IndexFile:
 
 
 def hash_folders(scan: dict[str, dict[str, int]]) -> dict[str, int]:
-    return {folder: hash(tuple(files.values())) for folder, files in scan.items()}
+    """The names count too, since a rename may change no stamp. Python's own hash of a text differs by process."""
+    return {folder: hash((int(checksum("/".join(files)), 16), *files.values())) for folder, files in scan.items()}
 
 
 # ======================================================================================================================

@@ -287,6 +287,18 @@ def test_a_locked_index_changes_no_answer(used):
     holder.close()
 
 
+def test_a_rename_is_noticed_though_it_changes_no_time(world, monkeypatch):
+    """As on Windows, or within one tick of the clock. A reader may have seen a write's file before it got its name."""
+    monkeypatch.setattr(vardemem, "change_time", lambda facts: facts.st_mtime_ns)
+    world.do("init", shared=True)
+    world.do("task add", title="First")
+    (path,) = world.journal()
+    unfinished = path.rename(f"{path}.tmp")
+    assert world.do("task list")["tasks"] == []
+    unfinished.rename(path)
+    assert world.do("task add", title="Second")["id"] == "TASK-002"
+
+
 @pytest.mark.long
 def test_a_slow_reader_does_not_undo_what_a_quicker_one_indexed(world, monkeypatch):
     world.add("The first", date="2025-03-01")
