@@ -5946,7 +5946,8 @@ def word_term(index: Index, forms: list[str], stems: dict[str, list[str]], is_pr
     if len(stems[word]) != 1:
         return Term(index, forms, [])  # to the tokenizer it is a phrase
     term = Term(index, forms, [stems[form][0] for form in forms], is_prefix)
-    if not term.count and len(word) >= 4 and word.isalpha():  # a word that is nowhere may be the start of one that is
+    may_be_start = (len(word) >= 4 and word.isalpha()) or (len(word) >= 7 and word.isdigit())  # of a word, or a hash
+    if may_be_start and not term.count:
         return Term(index, [word], stems[word], is_prefix=True)
     return term
 

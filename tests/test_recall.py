@@ -294,3 +294,10 @@ def test_redacting_part_of_an_update_or_a_typed_note_costs_nothing_else(world):
     assert "Kept" in world.texts()
     assert world.do("doctor")["ok"]
     assert [(task["id"], task["title"]) for task in world.do("task list")["tasks"]] == [("TASK-001", "[redacted]")]
+
+
+@pytest.mark.parametrize("hash", ["8293175a48", "8293175048", "a293175048", "1234e56aed", "2019031fed"])
+def test_any_start_of_a_hash_finds_its_entry(world, hash):
+    world.add(f"Fixed in {hash}")
+    world.add("Fixed in 5550001a48")
+    assert [world.found(hash[:length]) for length in (7, 8, 10)] == [[f"Fixed in {hash}"]] * 3
