@@ -553,7 +553,9 @@ def spell_out_days(text: str, today: str) -> str:
         if word in DAYS_AGO:
             end = day_name(day_number(today) - DAYS_AGO[word])
         elif word[:-1].isdecimal() and word.endswith(("d", "w")) and len(word) <= 4:
-            end = day_name(day_number(today) - int(word[:-1]) * (7 if word[-1] == "w" else 1))
+            count = int(word[:-1])
+            days_back = count * 7 if word.endswith("w") else count
+            end = day_name(day_number(today) - days_back)
         ends.append(end)
     return "..".join(ends)
 
