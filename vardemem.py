@@ -699,6 +699,7 @@ def is_blank(value: object) -> bool:
 # ======================================================================================================================
 
 
+PART_BREAK = r"""[-_./:,=()\[\]{}<>"'`]"""
 WORD_PIECE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+(?=\D)|(?<=\w)[!@#$%^&*]+(?=\w)"
 UNLIKE_A_WORD = (
     r"^(?!(?:at|by|id|in|is|of|on|to)$).?.?$|^[^aeiouy]*$|[^aeiouy]{5}"
@@ -730,7 +731,7 @@ def randomness(value: str) -> int:
         return 0
     words = scraps = 0
     doubtful = 0  # short parts such as q1, which count only beside a scrap in mixed case
-    for part in re.split(r"[-_./:,=()\[\]{}<>]", re.sub(TECHNICAL_TERM, "_", value[:400])):
+    for part in re.split(PART_BREAK, re.sub(TECHNICAL_TERM, "_", value[:400])):
         if re.fullmatch(SHORT_PART, part):
             doubtful += bool(re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part))
             continue
@@ -746,6 +747,10 @@ def randomness(value: str) -> int:
 
 def looks_random(value: str) -> bool:
     return randomness(value) >= 3
+
+
+def is_very_random(value: str) -> bool:
+    return randomness(value) >= 6
 
 
 def looks_like_key(value: str) -> bool:
@@ -774,6 +779,27 @@ def looks_like_password(value: str) -> bool:
     rest = re.sub(TECHNICAL_TERM, "", value)
     one_word = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d!@#$%^&*?+]+", rest)
     return bool(one_word or re.fullmatch(r"[\w-]*[a-z][013][a-z]{2}[\w-]*", rest))
+
+
+RANDOMNESS_TESTS = (looks_random, looks_like_key, looks_like_token, looks_like_password, is_very_random)
+
+
+def is_readable(part: str) -> bool:
+    """Whether a part of a word is short, a number, or made of words."""
+    if re.fullmatch(r"[a-z]{0,4}|[A-Z]{0,4}|#?[0-9]{1,11}", part):
+        return True
+    pieces = re.findall(WORD_PIECE, part)
+    is_made_of_words = all(len(piece) < 12 and not re.search(UNLIKE_A_WORD, piece.lower()) for piece in pieces)
+    return part.isalpha() and is_made_of_words
+
+
+def may_look_random(word: str) -> bool:
+    """False only if nothing in it can pass one of RANDOMNESS_TESTS, as with auth/keys.py, getToken and TASK-001."""
+    letters = word.strip(".,;:!?()")
+    is_plain = letters.isalpha() and letters[1:].islower() and len(letters) < 12
+    if len(word) < 6 or is_plain:
+        return False
+    return not all(map(is_readable, re.split(PART_BREAK, word)))
 
 
 def is_literal(value: str) -> bool:
@@ -805,6 +831,7 @@ class SecretPlace(Record):
     in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
 
 
+LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token
 VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
 ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
     r"""["'*`\]]{0,3}(?:[ \t]{0,20}(?::[ \w]{1,12} =(?= )|:=|=>|[:=|])(?:\*\* )?"""
@@ -840,13 +867,13 @@ SECRET_PLACES = (
     ),
     SecretPlace("private key", "private-lines", rf"(?m)Private-Lines: \d+({KEY_LINES}(?:\s+[\w+/]{{2,15}}=*$)?)", bool),
     # Tokens that announce themselves: by a known prefix, or by any short prefix before a long random tail.
-    SecretPlace("token", "", rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token),
+    SecretPlace("token", LONG_WORD, rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token),
     SecretPlace(
         "token",
-        "",
+        LONG_WORD,
         r"(?<![\w/.+=#-])(?=([A-Za-z][A-Za-z\d]{1,9}[-_.](?=\S{0,200}(?:[A-Z][a-z]|[a-z][A-Z]))"
         r"[\w.+/-]{31,}[\w=-]))",
-        lambda value: randomness(value) >= 6,
+        is_very_random,
     ),
     SecretPlace("API key", "akia asia", r"\b((?:AKIA|ASIA)[A-Z\d]{16})\b", is_literal),
     SecretPlace("token", "eyj", r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})", bool),
@@ -919,28 +946,23 @@ SECRET_PLACES = (
         in_lower_case=True,
     ),
 )
-SECRET_HINTS = [(hint, number) for number, place in enumerate(SECRET_PLACES) for hint in place.hints.split()]
+SECRET_HINTS = {hint for place in SECRET_PLACES for hint in place.hints.split()}
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
-
-
-def may_look_random(word: str) -> bool:
-    """No part of a short or plain word does."""
-    letters = word.strip(".,;:!?()")
-    is_plain = letters.isalpha() and letters[1:].islower() and len(letters) < 12
-    return len(word) >= 6 and not is_plain
 
 
 def places_to_check(text: str) -> list[SecretPlace]:
     """Compiling them all would make `add` a fifth slower."""
     lower = text.lower()
     words = text.split()
-    numbers = {number for hint, number in SECRET_HINTS if hint in lower}
+    hints = {hint for hint in SECRET_HINTS if hint in lower}
     if max(map(len, words), default=0) >= 19:
-        numbers.update(number for number, place in enumerate(SECRET_PLACES) if not place.hints)
-    places = [SECRET_PLACES[number] for number in sorted(numbers)]
-    if places and not any(map(may_look_random, words)):
-        return [place for place in places if place.test not in (looks_random, looks_like_key, looks_like_password)]
-    return places
+        hints.add(LONG_WORD)
+    if not hints:
+        return []
+    places = [place for place in SECRET_PLACES if hints.intersection(place.hints.split())]
+    if any(map(may_look_random, set(words))):
+        return places
+    return [place for place in places if place.test not in RANDOMNESS_TESTS]
 
 
 def escaped_letter(spelling: str) -> str:

@@ -166,6 +166,26 @@ def test_without_any_one_place_some_example_leaks(monkeypatch, row):
     assert any(shows(vardemem.mask(form.format(secret)), secret) for form, secret in ONE_FOR_EACH_PLACE)
 
 
+@pytest.mark.parametrize("word", ["auth/keys.py", "`src/billing/worker.py`", "getUserToken", "TASK-001", "2026-03-04"])
+def test_a_readable_name_beside_a_secrets_name_is_spared_the_patterns_for_random_values(word):
+    places = vardemem.places_to_check(f"Moved the API token and the password check, see {word}")
+    assert [place.pattern for place in places if place.test in vardemem.RANDOMNESS_TESTS] == []
+
+
+def test_sparing_those_patterns_changes_no_result(monkeypatch):
+    chance = random.Random(1)
+    parts = "auth worker get Token py Q Summer c0rrect v1 2024 abcdefabcdefabcd ABCD xkqjz Xk é".split()
+    parts.append("12345678-1234-4234-8234-123456789012")
+    texts = []
+    for shape in MASK * 15:
+        value = "".join(chance.choice(parts) + chance.choice(["", *"-_/.!;"]) for _ in range(chance.randint(1, 6)))
+        texts.append(PLACEHOLDER.sub(value, shape))
+    masked = list(map(vardemem.mask, texts))
+    monkeypatch.setattr(vardemem, "may_look_random", bool)
+    assert list(map(vardemem.mask, texts)) == masked
+    assert 0.2 < sum(one != other for one, other in zip(texts, masked)) / len(texts) < 0.8
+
+
 @pytest.mark.parametrize("prefix", VENDOR_PREFIXES)
 def test_a_vendors_prefix_marks_a_token_too_short_to_be_known_otherwise(prefix):
     for text, _ in examples(f"It is {prefix}<password 24> now", 20):

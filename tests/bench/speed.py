@@ -23,6 +23,8 @@ import stores
 ROOT = Path(__file__).resolve().parents[2]
 ERROR = "Error: timeout in the billing worker: read ECONNRESET\n"
 LOG = "12:00:00 INFO worker 7 took a job from the queue\n" * 21_000 + ERROR
+ABOUT_SECRETS = "Moved the API token and the password check into "
+WITH_A_SECRET = "Set the API token to Zx9Qw3Er7Ty1Ui5Op2As8Df4 on staging"
 ADD_EACH = """
 import json, sys, vardemem
 for entry in map(json.loads, open(sys.argv[1])):
@@ -175,8 +177,10 @@ class Bench:
             "stop hook": lambda: self.hook("Stop"),
             "end hook": lambda: self.hook("SessionEnd"),
             "add": lambda: (self.note(),),
-            "add, about secrets": fixed("add", "Moved the API token and the password check into the server"),
-            "add, with a value to check": fixed("add", "Moved the API token and the password check into auth/keys.py"),
+            "add, about secrets": fixed("add", ABOUT_SECRETS + "the server"),
+            "add, about secrets, with a path and a flag": fixed("add", ABOUT_SECRETS + "auth/keys.py", "--tags=auth"),
+            "add, with a secret": fixed("add", WITH_A_SECRET),
+            "add, with a secret and a flag": fixed("add", WITH_A_SECRET, "--tags=auth"),
             "add with flags": lambda: (self.note() + ["--tags", "billing"],),
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
