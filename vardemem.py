@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     import sqlite3
     import subprocess
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+    from concurrent.futures import Future
     from typing import IO, Any, Literal, NoReturn, TypedDict, TypeVar, Union
 
     Data = dict[str, Any]
@@ -481,11 +482,13 @@ def find_day(text: str) -> str:
 
 def parse_day(text: str, today: str = LAST_DAY) -> str:
     """The day that a user means, which must exist and be no later than `today`."""
-    day = text if is_day(text) else find_day(text[:60])
-    if not day:
-        raise Refusal(f"{clip(text, 60)!r} is not a clear date. Write it as YYYY-MM-DD.")
-    if not is_day(day):
-        raise Refusal(f"{day} is not a day in the calendar. Give a real date, as YYYY-MM-DD.")
+    day = text
+    if not is_day(text):
+        day = find_day(text[:60])
+        if not day:
+            raise Refusal(f"{clip(text, 60)!r} is not a clear date. Write it as YYYY-MM-DD.")
+        if not is_day(day):
+            raise Refusal(f"{day} is not a day in the calendar. Give a real date, as YYYY-MM-DD.")
     if day > today:
         raise Refusal(f"{day} is in the future. Give today ({today}) or an earlier day.")
     return day
@@ -1003,8 +1006,8 @@ def secret_spans(text: str) -> list[tuple[int, int, str]]:
     return joined
 
 
-def mask(text: str, found: list[str] | None = None) -> str:
-    """Text that is fit to store: well formed, with its secrets masked. What they were is added to `found`."""
+def mask(text: str, found: dict[str, str] | None = None) -> str:
+    """Text that is fit to store: well formed, with its secrets masked. `found` gets what kind each secret was."""
     text = well_formed(text)
     kept = []
     position = 0
@@ -1012,11 +1015,11 @@ def mask(text: str, found: list[str] | None = None) -> str:
         kept += [text[position:start], f"[masked {what}]"]
         position = end
         if found is not None:
-            found.append(what)
+            found[text[start:end]] = what
     return "".join(kept) + text[position:]
 
 
-def mask_all(value: Any, found: list[str], name: str = "") -> Any:
+def mask_all(value: Any, found: dict[str, str], name: str = "") -> Any:
     """Any JSON value, with every string in it masked. A field's name may be all that marks its value as a secret."""
     if isinstance(value, list):
         return [mask_all(item, found, name) for item in value]
@@ -1544,9 +1547,9 @@ INPUT_LIMIT = 16 * 2**20
 STANDARD_INPUT = "-"  # as a path
 
 
-def read_text(path: str, errors: str = "replace") -> str:
+def read_text(path: str) -> str:
     with open(path, "rb") as file:
-        return file.read().decode("utf-8", errors).removeprefix("\ufeff")
+        return file.read().decode("utf-8", "replace").removeprefix("\ufeff")
 
 
 def read_optional(path: str) -> str:
@@ -2573,14 +2576,17 @@ def conditions(rule: RuleText) -> list[str]:
     return [*("#" + tag for tag in rule["tags"]), *("in " + glob for glob in rule["paths"])]
 
 
-def rule_rank(rule: Rule) -> int:
-    """The order of delivery: pinned first, then by grade, the project's before personal ones, then by scope, then
-    reviewed before unreviewed."""
+def delivery_order(rule: Rule) -> tuple[object, ...]:
+    """Pinned first, then by grade, the project's before personal ones, by scope, and reviewed before unreviewed."""
     scope = SCOPES.index(rule["scope"].partition(":")[0])
-    rank = 0
-    for digit in (not rule["pinned"], GRADES.index(rule["importance"]), rule["personal"], scope, rule["unreviewed"]):
-        rank = rank * 10 + digit
-    return rank
+    return (
+        not rule["pinned"],
+        GRADES.index(rule["importance"]),
+        rule["personal"],
+        scope,
+        rule["unreviewed"],
+        rule["path"],
+    )
 
 
 def read_rule(top: str, path: str, unreviewed: bool, personal: bool) -> Rule:
@@ -2814,10 +2820,8 @@ def search_columns(entry: Entry) -> list[str]:
     first_line = entry.text.partition("\n")[0]
     if len(first_line) > HEADLINE_CHARACTERS:
         first_line = first_line[:HEADLINE_CHARACTERS].rpartition(" ")[0]
-    labels = ""
-    if entry.fields:
-        names = [*entry.fields.get("tags", ()), *entry.fields.get("entities", ()), *entry.files]
-        labels = " ".join([*names, str(entry.data.get("subject", ""))])
+    names = [*entry.fields.get("tags", ()), *entry.fields.get("entities", ()), *entry.files]
+    labels = " ".join([*names, str(entry.data.get("subject", ""))])
     columns = (first_line, entry.text[len(first_line) :], labels)
     return [split_identifiers(searchable(column)) if column else "" for column in columns]
 
@@ -2876,6 +2880,12 @@ def scan_store(store: Store) -> dict[str, dict[str, int]]:
 def day_of_file(name: str) -> str:
     """The day whose entries a file of the journal holds, or nothing if its name does not say."""
     return name[:10] if name.lower().endswith(".md") and is_day(name[:10]) else ""
+
+
+def files_of_day(top: str, day: str) -> list[str]:
+    """Those in the journal of a store, or of its copies."""
+    folder = f"{top}/journal/{day[:4]}"
+    return [join_path(folder, name) for name in list_folder(folder) if name.startswith(day)]
 
 
 def marker_for(entry: Entry) -> Entry:
@@ -2953,8 +2963,6 @@ def entry_marks(entry: Entry) -> list[tuple[str, str]]:
         return applied + session  # so that no hook or import records it again
     marks = [("mentions", title) for title in mentioned_titles(entry.text)] + marks_of_type(entry)
     marks += path_marks(entry)
-    if not entry.fields:
-        return marks
     marks += label_marks(entry) + applied
     return marks + [link.partition(":")[::2] for link in entry.links] + list(origin_marks(entry))
 
@@ -3028,11 +3036,11 @@ CREATE INDEX tasks_by_title ON tasks (kind, title);
 CREATE INDEX tasks_moved ON tasks (kind) WHERE number != claim;
 CREATE TABLE task_references (key TEXT, field TEXT, other TEXT, PRIMARY KEY (key, field, other)) WITHOUT ROWID;
 CREATE INDEX task_references_by_other ON task_references (other);
-CREATE TABLE rules (path TEXT PRIMARY KEY, rank INT, scope TEXT, rule TEXT) WITHOUT ROWID;
+CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 12  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 13  # raise it whenever the schema or anything derived into it changes
 DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
@@ -3088,7 +3096,7 @@ def change_search(db: sqlite3.Connection, first: int, last: int, remove: bool = 
 
 
 def entry_row(n: int, entry: Entry) -> tuple[object, ...]:
-    fields = json.dumps(entry.fields) if entry.fields else "{}"
+    fields = json.dumps(entry.fields)
     actor = name_key(entry.actor)
     return n, entry.id, entry.day, entry.time, entry.type, entry.instant, actor, entry_weight(entry), fields, entry.text
 
@@ -3182,8 +3190,7 @@ class Loader:
         return problems
 
     def load_rule(self, rule: Rule) -> None:
-        row = (rule["path"], rule_rank(rule), rule["scope"], json.dumps(rule))
-        self.db.execute("INSERT INTO rules VALUES (?, ?, ?, ?)", row)
+        self.db.execute("INSERT INTO rules VALUES (?, ?, ?)", (rule["path"], rule["scope"], json.dumps(rule)))
 
     def load_day(self, day: str) -> None:
         paths = [path for (path,) in self.db.execute("SELECT folder || '/' || name FROM files WHERE day = ?", (day,))]
@@ -3438,7 +3445,7 @@ class IndexFile:
         if self.value("PRAGMA integrity_check") != "ok":
             raise ValueError("it failed SQLite's own check")
         self.db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.words USING fts5vocab(main, search, row)")
-        return [sum(map(hash, self.stream(f"SELECT * FROM {table}"))) for table in COPIED_TABLES]
+        return [sum(map(hash, self.db.execute(f"SELECT * FROM {table}"))) for table in COPIED_TABLES]
 
     def rows(self, query: str, *values: object) -> list[Any]:
         return self.db.execute(query, values).fetchall()
@@ -3447,14 +3454,7 @@ class IndexFile:
         rows = self.rows(query, *values)
         return rows[0][0] if rows else None
 
-    def stream(self, query: str, *values: object) -> sqlite3.Cursor:
-        """Rows one at a time. Until it is read to its end or closed, a cursor keeps all writers out."""
-        self.cursor = self.db.execute(query, values)
-        return self.cursor
-
     def close(self) -> None:
-        if hasattr(self, "cursor"):
-            self.cursor.close()
         if hasattr(self, "db"):
             self.db.close()
 
@@ -3728,9 +3728,8 @@ class Index(IndexFile):
     def rules(self, scopes: Collection[str] | None = None) -> list[Rule]:
         """Rules in the order of delivery."""
         wanted = "1" if scopes is None else f"scope IN {placeholders(scopes)}"
-        rows = self.rows(f"SELECT rule FROM rules WHERE {wanted} ORDER BY rank, path", *(scopes or ()))
-        rules: list[Rule] = json.loads("[" + ",".join(rule for (rule,) in rows) + "]")
-        return rules
+        rows = self.rows(f"SELECT rule FROM rules WHERE {wanted}", *(scopes or ()))
+        return sorted((json.loads(rule) for (rule,) in rows), key=delivery_order)
 
     def own_rules(self) -> list[Rule]:
         """The approved rules that are in this store."""
@@ -4016,6 +4015,7 @@ class Call:
     def begin(self) -> None:
         """Start with nothing of an earlier request."""
         self.notices: list[str] = []
+        self.masked: dict[str, str] = {}  # the secrets that were kept out of the store
         self.arguments: Data = {}
         self._memory: Memory | None = None
         self._users: list[str] = []
@@ -4032,6 +4032,7 @@ class Call:
         call = self.again()
         call.personal = True
         call.notices = self.notices
+        call.masked = self.masked
         return call
 
     def user_folder(self, variable: str, default: str) -> str:
@@ -4042,6 +4043,10 @@ class Call:
         """A path as the user gave it, who may have had no shell to expand the tilde."""
         expanded = self.home + text[1:] if slashed(text).partition("/")[0] == "~" else text
         return real_path(join_path(self.folder, expanded))
+
+    def set_name(self, kind: str, given: str) -> None:
+        if name := one_line(well_formed(given)):
+            self.names[kind] = clip(name, 80)
 
     def notify(self, notice: str) -> None:
         if notice not in self.notices:
@@ -4125,14 +4130,11 @@ class Call:
             return f"{self.host}/{self.users[0]}"
         return self.host or self.users[0]
 
-    def person(self, doing: str) -> Callable[[str], str]:
-        if self.ask is None:
-            where = f"not in {self.host}'s shell" if self.host else "without pipes or redirection"
-            raise Refusal(f"Only a person can {doing}. Ask the user to run this in their own terminal, {where}.")
-        return self.ask
+    def answer(self, question: str) -> str:
+        return self.ask(question) if self.ask else ""
 
-    def confirm(self, doing: str, question: str) -> None:
-        if not is_yes(self.person(doing)(f"{question} [y/N] ")):
+    def confirm(self, question: str) -> None:
+        if not is_yes(self.answer(f"{question} [y/N] ")):
             raise Refusal("Nothing was changed. Run it again and answer y to go ahead.")
 
 
@@ -4157,14 +4159,9 @@ def surprising_place(call: Call) -> str:
     return ""
 
 
-def mask_entry(entry: Entry, found: list[str]) -> None:
+def mask_entry(entry: Entry, found: dict[str, str]) -> None:
     entry.text = mask(entry.text, found)
     entry.fields = mask_all(entry.fields, found)
-
-
-def report_masked(call: Call, found: list[str]) -> None:
-    if found:
-        call.notify(f"Masked {plural(len(found), 'secret')} before storing: {', '.join(sorted(set(found)))}.")
 
 
 def last_seen(memory: Memory, entry: Entry) -> int:
@@ -4206,12 +4203,11 @@ def day_file(day: str) -> str:
 
 def write(call: Call, entries: Sequence[Entry]) -> None:
     """Record new entries of one day, all or none: check, mask, lock, order, append, sync."""
-    found: list[str] = []
     add_session_files(call, entries)
     for entry in entries:
         entry.fields = {**non_empty(actor=call.actor, session=call.session), **entry.fields}
         check_entry(entry)
-        mask_entry(entry, found)
+        mask_entry(entry, call.masked)
     with call.memory.locked():
         now = call.clock()
         for instant, entry in enumerate(entries, now):
@@ -4219,7 +4215,6 @@ def write(call: Call, entries: Sequence[Entry]) -> None:
             entry.time = entry.time or local_time(instant)[1]
         put_in_order(call.memory, entries)
         call.memory.append([(day_file(entries[0].day), format_together(entries))])
-    report_masked(call, found)
 
 
 # ======================================================================================================================
@@ -4302,10 +4297,10 @@ class Operation:
         OPERATIONS[self.name] = self
         return function
 
-    @property
-    def identity(self) -> list[Param]:
+    def besides_own(self, common: Sequence[Param]) -> list[Param]:
+        """Those that it takes like every other operation, since it has none of the same name."""
         own = [param.name for param in self.params]
-        return [param for param in IDENTITY if param.name not in own]
+        return [param for param in common if param.name not in own]
 
     def arguments(self, given: Mapping[str, object]) -> Data:
         arguments = {}
@@ -4318,9 +4313,13 @@ class Operation:
 
     def run(self, call: Call, given: Mapping[str, object]) -> Data:
         arguments = call.arguments = self.arguments(given)
-        for param in self.identity:
-            if name := one_line(param.convert(given.get(param.name) or "")):
-                call.names[param.name] = clip(name, 80)
+        if self.access == PERSON and not call.ask:
+            where = f"not in {call.host}'s shell" if call.host else "without pipes or redirection"
+            raise Refusal(
+                f"Only a person can run `{self.name}`. Ask the user to run it in their own terminal, {where}."
+            )
+        for param in self.besides_own(IDENTITY):
+            call.set_name(param.name, param.convert(given.get(param.name) or ""))
         notices = list(call.notices)
 
         def attempt() -> Mapping[str, object]:
@@ -4328,6 +4327,9 @@ class Operation:
             return self.function(call, **arguments)
 
         result = call.memory.run(attempt)
+        if call.masked:
+            kinds = ", ".join(sorted(set(call.masked.values())))
+            call.notify(f"Masked {plural(len(call.masked), 'secret')} before storing: {kinds}.")
         if call.memory.write_count and (place := surprising_place(call)):
             call.notify(place)
         return {**result, **non_empty(notices=call.notices)}
@@ -4617,8 +4619,8 @@ def find_line(lines: list[SpineLine], span: str) -> SpineLine:
     raise Refusal(f"{range_name(first, last)} is not a spine line. {hint}; `read` lists the lines.")
 
 
-def check_summary(text: str, span: str, found: list[str]) -> str:
-    text = one_line(mask(text, found))
+def check_summary(call: Call, text: str, span: str) -> str:
+    text = one_line(mask(text, call.masked))
     if not text or text == ROLL_BLANK:
         raise Refusal(f"The summary of {span} is missing. Say in one line what happened on those days.")
     if (excess := size(text) - LINE_LIMIT) > 0:
@@ -4653,9 +4655,9 @@ def show_rolled(call: Call, data: Rolled) -> str:
     return "\n".join([f"Recorded {', '.join(data['rolled'])}. {rest}", *refused])
 
 
-def checked_summary(call: Call, given: Summary, spine: list[SpineLine], found: list[str]) -> Summary:
+def checked_summary(call: Call, given: Summary, spine: list[SpineLine]) -> Summary:
     """A new day may have merged a line since it was asked for. Its summary is still good, and stands in."""
-    text = check_summary(given.text, given.span, found)
+    text = check_summary(call, given.text, given.span)
     span = range_name(*parse_range(spell_out_days(given.span, call.today)))
     if given.version and given.version == call.memory.index.days().version(span):
         return Summary(given.version, span, text, call.actor)
@@ -4677,20 +4679,18 @@ def checked_summary(call: Call, given: Summary, spine: list[SpineLine], found: l
 def roll(call: Call, range: str, text: str | None = None, version: str = "") -> Rolled:
     """Record the summary of a spine line, or of several."""
     given = parse_roll_lines(range, version) if text is None else [Summary(version, range, text, "")]
-    found: list[str] = []
     summaries = []
     refused = []
     with call.memory.locked():
         spine = build_spine(call.memory)
         for one in given:
             try:
-                summaries.append(checked_summary(call, one, spine, found))
+                summaries.append(checked_summary(call, one, spine))
             except Refusal as error:  # which costs no other line
                 refused.append(explain(error))
         if not summaries:
             raise Refusal("\n".join(refused[:20]))
         write_summaries(call, summaries)
-    report_masked(call, found)
     rolled = [summary.span for summary in summaries]
     due = sum(not line["written"] and line_range(line) not in rolled for line in spine)
     return {"rolled": rolled, "refused": refused, "due": due, "ok": not refused}
@@ -4940,13 +4940,10 @@ def make_rule(call: Call, old: Mapping[str, object], changes: Mapping[str, objec
     scope = user_scopes(call)[0] if scope.strip().lower() == "user" else parse_scope(scope)
     if call.project:
         fields["paths"] = [str(glob).replace(call.project.top + "/", "/") for glob in as_list(fields["paths"])]
-    found: list[str] = []
     try:
-        rule = parse_rule(scope_folder(scope), "rule.md", format_rule(mask_all(fields, found), {}))
+        return parse_rule(scope_folder(scope), "rule.md", format_rule(mask_all(fields, call.masked), {}))
     except Refusal as error:
         raise Refusal(f"That cannot be a rule: {str(error).rstrip('.')}.") from None
-    report_masked(call, found)
-    return rule
 
 
 def new_rule(call: Call, given: Mapping[str, object]) -> RuleText:
@@ -5380,10 +5377,9 @@ def describe_for_review(memory: Memory, candidate: Candidate) -> str:
 @with_owner
 def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Approve a candidate, as it is or with other words or settings."""
-    call.person("approve a rule")
     candidate = pick_candidate(call.memory, id)
     rule = make_rule(call, candidate, changes)
-    call.confirm("approve a rule", f"{describe_for_review(call.memory, {**candidate, **rule})}\nApprove this rule?")
+    call.confirm(f"{describe_for_review(call.memory, {**candidate, **rule})}\nApprove this rule?")
     return enact(call, rule)
 
 
@@ -5391,7 +5387,6 @@ def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
 @with_owner
 def reject_rule(call: Call, id: str, reason: str) -> Recorded:
     """Reject a candidate, with a reason."""
-    call.person("reject a rule")
     if not reason.strip():
         raise Refusal("A rejection needs a reason. Say why, so that the next proposal is better.")
     with call.memory.locked():
@@ -5403,14 +5398,13 @@ def reject_rule(call: Call, id: str, reason: str) -> Recorded:
 
 def ask_verdict(call: Call, candidate: Candidate) -> str:
     """The first letter of a person's answer. They may reword the candidate first, any number of times."""
-    ask = call.person("review rules")
     while True:
         question = "[a]pprove, re[w]ord, [r]eject, [s]kip or [q]uit? "
-        answer = ask(f"\n{describe_for_review(call.memory, candidate)}\n{question}").strip().lower()
+        answer = call.answer(f"\n{describe_for_review(call.memory, candidate)}\n{question}").strip().lower()
         letter = {"reword": "w", "y": "a", "yes": "a"}.get(answer, answer[:1])
         if letter != "w":
             return letter
-        candidate["body"] = ask("New wording: ").strip() or candidate["body"]
+        candidate["body"] = call.answer("New wording: ").strip() or candidate["body"]
 
 
 @with_owner
@@ -5421,14 +5415,13 @@ def approve_as_shown(call: Call, id: str, candidate: Candidate) -> Recorded:
 @operation("rule review", PERSON, "Approved {approved}, rejected {rejected}; {waiting} still waiting.")
 def review_rules(call: Call) -> dict[str, int]:
     """Go through the candidates, one at a time."""
-    ask = call.person("review rules")
     counts = {"approved": 0, "rejected": 0}
     for candidate in load_candidates(call.memory) + personal_candidates(call):
         verdict = ask_verdict(call, candidate)
         if verdict == "a":
             approve_as_shown(call, candidate["id"], candidate=candidate)
             counts["approved"] += 1
-        elif verdict == "r" and (reason := ask("Why? (Leave it empty to skip.) ").strip()):
+        elif verdict == "r" and (reason := call.answer("Why? (Leave it empty to skip.) ").strip()):
             reject_rule(call, candidate["id"], reason=reason)
             counts["rejected"] += 1
         elif verdict == "q":
@@ -5443,7 +5436,6 @@ def show_added_rule(call: Call, added: Recorded) -> str:
 @operation("rule add", PERSON, show_added_rule, Param("text", "the rule", "text"), *RULE_PARAMS)
 def add_rule(call: Call, **given: object) -> Recorded:
     """Put a rule of your own into force. With --global it applies in all of your projects."""
-    call.person("add a rule")
     rule = new_rule(call, given)
     with call.memory.locked():
         if same := find_repeat(call, rule, {"rule": call.memory.index.own_rules()}):
@@ -5467,7 +5459,6 @@ def last_verdict(memory: Memory, id: str) -> tuple[Entry, list[Entry]]:
 @with_owner
 def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
     """Take back an approval or a rejection. The rules that it had replaced come back."""
-    call.person("undo a decision")
     with call.memory.locked():
         verdict, retirements = last_verdict(call.memory, id)
         id = verdict.data["rule"]
@@ -5493,14 +5484,13 @@ def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
 @with_owner
 def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Change an approved rule. Editing its file does the same, but leaves no record."""
-    call.person("edit a rule")
     old = pick_own_rule(call.memory, id)
     if not changes:
         raise Misuse(f"Nothing to change. Give --text or another flag, or edit {old['path']}")
     if old["unreviewed"] and changes.keys() - {"text", "tags"}:
         raise Refusal("An unreviewed preference has only text and tags. For more, use `rule propose`.")
     rule: Rule = {**old, **make_rule(call, old, changes)}
-    call.confirm("edit a rule", f"{describe_rule(rule)}\nSave this rule?")
+    call.confirm(f"{describe_rule(rule)}\nSave this rule?")
     with call.memory.locked():
         top = call.store.preferences if old["unreviewed"] else call.store.root + "/rules"
         path = save_approved(call, top, rule, old["path"])
@@ -5512,9 +5502,8 @@ def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
 @with_owner
 def retire_rule(call: Call, id: str, reason: str = "") -> Recorded:
     """Take a rule out of force, or revoke a preference."""
-    call.person("retire a rule")
     rule = pick_own_rule(call.memory, id)
-    call.confirm("retire a rule", f"{describe_rule(rule)}\nRetire this rule?")
+    call.confirm(f"{describe_rule(rule)}\nRetire this rule?")
     with call.memory.locked():
         write(call, [review_entry("retired", rule, reason)])
         delete_rule(call.store, rule["path"])
@@ -5685,10 +5674,9 @@ TASK_STATES = {"open": "open = 1", "kept": f"NOT ({IS_DELETED})", "deleted": IS_
 def load_tasks(index: Index, condition: str, *values: object) -> list[Task]:
     """Tasks as they are stored: with their key, and keys for references."""
     rows = index.rows(f"SELECT key, kind, number, fields FROM tasks WHERE {condition}", *values)
-    stored = json.loads("[" + ",".join(fields for *_, fields in rows) + "]")
     tasks: list[Any] = []
-    for (key, kind, number, _), fields in zip(rows, stored):
-        tasks.append({"id": task_label(kind, number), **fields, "key": key, "kind": kind})
+    for key, kind, number, fields in rows:
+        tasks.append({"id": task_label(kind, number), **json.loads(fields), "key": key, "kind": kind})
     return tasks
 
 
@@ -6323,10 +6311,13 @@ def dated_matches(index: Index, query: Query, filters: Filters, length: int) -> 
 def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, length: int) -> Matches:
     """Newest first. A pattern that backtracks without end is stopped."""
     too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
-    with TimeLimit(PATTERN_SECONDS, too_slow):
-        search = pattern.search
-        rows = index.stream(f"SELECT n, text FROM entries WHERE {filters.condition} ORDER BY n", *filters.values)
-        found = [n for n, text in rows if search(text)]
+    search = pattern.search
+    rows = index.db.execute(f"SELECT n, text FROM entries WHERE {filters.condition} ORDER BY n", filters.values)
+    try:
+        with TimeLimit(PATTERN_SECONDS, too_slow):
+            found = [n for n, text in rows if search(text)]
+    finally:
+        rows.close()  # or it would keep all writers out
     return Matches(found[::-1][:length], len(found))
 
 
@@ -6941,7 +6932,7 @@ def accept_summary(call: Call, route: Route, job: Job, text: str) -> None:
     with call.memory.locked():
         if job.version not in [line["version"] for line in due_lines(call.memory)]:
             raise Refusal(STALE)
-        summary = Summary(job.version, job.name, check_summary(text, job.name, []), "route " + route.name)
+        summary = Summary(job.version, job.name, check_summary(call, text, job.name), "route " + route.name)
         write_summaries(call, [summary])
 
 
@@ -7867,7 +7858,7 @@ def commit_change(board: Board, task: Task, flags: Data, making: bool = False, t
         raise Refusal(f"{board.held[0]} To take it over: {board.call.command} task start {task['id']} --take-over")
     if board.claims and (reasons := board.unproven(task)):
         raise Refusal(f"{task['id']} cannot be done: {reasons}. Fix that, and give evidence with -e.")
-    (shown,) = public_tasks(board.index, [mask_all(task, [])])
+    (shown,) = public_tasks(board.index, [mask_all(task, {})])
     board.commit()
     return shown
 
@@ -8134,9 +8125,10 @@ def point_out_resemblance(call: Call, entry: Entry) -> None:
 
 def point_out_repeat(call: Call, entry: Entry) -> None:
     """Of a note that its day already has. Only that day's files are read, since the index would slow `add`."""
-    folder = f"{call.store.root}/journal/{entry.day[:4]}"
-    names = list_folder(folder) if call.store.has_file_per_write else [entry.day + ".md"]
-    paths = [f"{folder}/{name}" for name in names if name.startswith(entry.day)]
+    store = call.store
+    paths = (
+        files_of_day(store.root, entry.day) if store.has_file_per_write else [f"{store.root}/{day_file(entry.day)}.md"]
+    )
     body = "\n".join(["", *map(quote_line, entry.text.split("\n")), CLOSER])
     pieces = "\n".join(map(read_optional, paths)).split(body)
     ids = [after[:12] for before, after in zip(pieces, pieces[1:]) if before.rpartition("\n")[2].startswith("###")]
@@ -8891,14 +8883,13 @@ def lost_task_fields(entry: Entry) -> list[str]:
 )
 def redact(call: Call, id: str, reason: str = "") -> Data:
     """Remove a leaked secret or private text for good, leaving a marker."""
-    call.person("redact an entry")
     memory = call.memory
     if id.lower().startswith("task"):
         raise Refusal(f"{clip(id, 40)} is a task. `show` gives its entries; redact those.")
     if any(rule["id"] == id and rule["unreviewed"] for rule in memory.index.rules()):
         raise Refusal(f"{id} is a preference. Delete it with `rule retire`.")
     entry = memory.index.entry(id)
-    call.confirm("redact an entry", f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
+    call.confirm(f"{clip(show_entry(entry.record()), 2000)}\nRemove this text for good?")
     wording = Wording(entry)
     heirs = [link.partition(":")[2] for link in memory.index.linking(["supersedes"], [entry.id])]
     with memory.locked():
@@ -8967,10 +8958,8 @@ def redact_copies(memory: Memory) -> None:
     if not memory.store.shared:
         return
     for id, day in redacted_days(memory).items():
-        folder = f"{memory.store.copies}/journal/{day[:4]}"
-        for name in list_folder(folder):
-            if name.startswith(day):
-                blot_out(join_path(folder, name), day, id)
+        for path in files_of_day(memory.store.copies, day):
+            blot_out(path, day, id)
 
 
 class Missing(Record):
@@ -8986,8 +8975,7 @@ def missing_writes(store: Store) -> Iterator[str]:
     copies = set(markdown_files(store.copies + "/journal"))
     for name in sorted(copies.difference(markdown_files(store.root + "/journal"))):
         day = day_of_file(os.path.basename(name))
-        folder = f"{store.root}/journal/{day[:4]}"
-        present, _ = read_day(day, [f"{folder}/{other}" for other in list_folder(folder) if other.startswith(day)])
+        present, _ = read_day(day, files_of_day(store.root, day))
         copied, _ = read_day(day, [f"{store.copies}/journal/{name}"])
         if {entry.id for entry in copied} - {entry.id for entry in present}:
             yield "journal/" + name
@@ -10857,18 +10845,18 @@ def without_trailers(message: str) -> str:
     return "\n".join(lines)
 
 
-def commit_entry(commit: str, now: int, found: list[str]) -> Entry | None:
+def commit_entry(call: Call, commit: str) -> Entry | None:
     """Its id comes from what a rebase leaves as it was. A bot's commit gives none."""
     hash, seconds, author, address, rest = commit.split("\n", 4)
     message, *names = rest.split("\0")
-    message = mask(without_trailers(message), found)
+    message = mask(without_trailers(message), call.masked)
     if not message or re.search(BOT, f"{author} <{address.partition('@')[0]}>"):
         return None
     files = list(filter(None, (name.strip("\n") for name in names)))
     label = f"git {hash[:10]}, {len(files):,} files" if len(files) > MOST_FILES else f"git {hash[:10]}"
     text = f"{excerpt(message, 20_000, 'git show ' + hash[:10])}\n({label})"
     fields = non_empty(actor=mask(author), data={"commit": hash, "file": "git"})
-    moment = local_time(min(int(seconds or 0) * SECOND, now))
+    moment = local_time(min(int(seconds or 0) * SECOND, call.clock()))
     entry = Entry("note", text, fields, *moment, id=fingerprint("commit", seconds, message))
     entry.add_files(map(mask, files[:MOST_FILES]))
     return entry
@@ -10885,7 +10873,7 @@ def read_commits(top: str, since: str) -> list[str]:
     return log.split(mark)[:0:-1]
 
 
-def commit_entries(call: Call, since: str, found: list[str]) -> list[Entry]:
+def commit_entries(call: Call, since: str) -> list[Entry]:
     """The project's commits, oldest first: the newest few thousand, or all since a day."""
     project = call.project
     if not project or not project.git:
@@ -10893,8 +10881,7 @@ def commit_entries(call: Call, since: str, found: list[str]) -> list[Entry]:
     commits = read_commits(project.top, since)
     if len(commits) == USUAL_COMMITS and not since:
         call.notify(f"These are the newest {USUAL_COMMITS:,} commits. For older ones, add --since YYYY-MM-DD.")
-    now = call.clock()
-    entries = (commit_entry(commit, now, found) for commit in commits)
+    entries = (commit_entry(call, commit) for commit in commits)
     return numbered([entry for entry in entries if entry and entry.day >= since])
 
 
@@ -11211,8 +11198,7 @@ def is_exported(record: Mapping[str, object], kind: str) -> bool:
 
 def check_foreign(entry: Entry, today: str) -> None:
     """What is asked of a record that `export` did not write. Whatever is in one store may go into another."""
-    if entry.day > today:
-        parse_day(entry.day, today)
+    parse_day(entry.day, today)
     check_entry(entry)
     for link in entry.links:
         choose(link.partition(":")[0], KNOWN_LINKS, "relation")
@@ -11228,18 +11214,13 @@ class Spool:
         self.today = call.today
         self.db = sqlite3.connect("")
         self.db.execute("CREATE TABLE spool (day, id, time, type, fields, text)")
-        self.masked: list[str] = []
         self.rules: list[RuleText] = []
         self.summaries: list[Summary] = []
         self.skipped: list[dict[str, str]] = []
         self.dated_by: list[str] = []  # for each file that has an entry with no date, what gave it one
-        self.dates: dict[str, str] = {}  # the day of each spelling so far, which saves a fifth of a large import
 
     def moment(self, record: Data) -> tuple[str, str]:
-        date = record["date"]
-        day, clock = (self.dates[date], "") if date in self.dates else split_stamp(date.strip())
-        if not clock:
-            self.dates[date] = day
+        day, clock = split_stamp(record["date"].strip())
         return day, parse_time(day, str(record["time"]).strip()) if record.get("time") else clock
 
     def project_path(self, path: str) -> str:
@@ -11249,7 +11230,7 @@ class Spool:
         if not (isinstance(record.get("date"), str) and isinstance(record.get("text"), str)):
             raise Refusal('It needs a "date" and a "text", both strings.')
         kind = choose(str(record.get("type") or "note"), RECORD_TYPES, "type")
-        fields = record_fields(record) if len(record) > 2 else {}
+        fields = record_fields(record)
         entry = Entry(kind, record["text"], fields, *self.moment(record), id=NO_ID)
         if record.get("files"):
             entry.add_files(map(self.project_path, parse_field("list", record["files"])))
@@ -11270,9 +11251,9 @@ class Spool:
                 raise Refusal(f"It is {advice}.")
             record = {key.strip().lower(): value for key, value in record.items()}
         entry = self.parse(record)
-        if entry.fields and nesting(entry.fields) > 2 * NESTING_LIMIT:
+        if nesting(entry.fields) > 2 * NESTING_LIMIT:
             raise Refusal(f"It is nested more than {2 * NESTING_LIMIT} deep.")
-        mask_entry(entry, self.masked)
+        mask_entry(entry, self.call.masked)
         if entry.type not in ENTRY_TYPES:
             self.set_aside(entry)
             return None
@@ -11285,7 +11266,7 @@ class Spool:
             if not is_version(version):
                 raise Refusal("A summary needs the version that export gave it. Write new summaries with roll.")
             text = clip(mask(entry.text), LINE_LIMIT) if entry.actor else entry.text  # masking may have lengthened it
-            self.summaries.append(Summary(version, span, check_summary(text, span, self.masked), entry.actor))
+            self.summaries.append(Summary(version, span, check_summary(self.call, text, span), entry.actor))
         else:
             scope = "user" if entry.type == "preference" else "workspace"
             settings = non_empty(kind=RULE_TYPES.get(entry.type), tags=entry.fields.get("tags"), scope=scope)
@@ -11294,7 +11275,7 @@ class Spool:
 
     def keep(self, entries: Iterable[Entry | None]) -> None:
         rows = (
-            (entry.day, entry.id, entry.time, entry.type, json.dumps(entry.fields) if entry.fields else "", entry.text)
+            (entry.day, entry.id, entry.time, entry.type, json.dumps(entry.fields), entry.text)
             for entry in filter(None, entries)
         )
         self.db.executemany("INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?)", rows)
@@ -11386,7 +11367,7 @@ class Spool:
         if session.damaged:
             self.skip(transcript.path, "some of its lines are damaged. The others were read")
         for entry in session.entries():
-            mask_entry(entry, self.masked)
+            mask_entry(entry, self.call.masked)
             yield entry
 
     def count(self) -> int:
@@ -11469,7 +11450,7 @@ class Import:
         entries = []
         for position, (_, id, clock, kind, fields, text) in enumerate(rows, start):
             clock = clock or f"00:00:{position / SECOND:09.6f}{offset}"
-            entry = Entry(kind, text, json.loads(fields) if fields else {}, day, clock, id)
+            entry = Entry(kind, text, json.loads(fields), day, clock, id)
             if id == NO_ID:
                 entry.id = fingerprint(day, kind, text)
             entries.append(entry)
@@ -11602,7 +11583,6 @@ def import_source(call: Call, fill: Callable[[Spool], None], dry_run: bool) -> I
         raise Refusal(f"The import could not use the temporary folder ({error}). {remedy}.") from None
     finally:
         spool.db.close()
-    report_masked(call, spool.masked)
     for means, count in tally(spool.dated_by).items():
         call.notify(f"Text with no date, in {plural(count, 'file')}, was dated by {means}.")
     return result
@@ -11638,7 +11618,7 @@ def import_all(
         elif path:
             spool_path(call, spool, path)
         if git:
-            spool.keep(commit_entries(call, since and call.day(since), spool.masked))
+            spool.keep(commit_entries(call, since and call.day(since)))
 
     return import_source(call, fill, dry_run)
 
@@ -13484,7 +13464,7 @@ class Installation:
         return join_path(self.call.data_home, "installs", checksum(path))
 
     def original(self, path: str) -> str:
-        return read_exactly(self.backup(path) if has_our_hooks(path) else path)
+        return read_exactly(self.backup(path) if has_ours(path) else path)
 
     def new_settings(self, path: str, adding: bool) -> str:
         current = read_exactly(path)
@@ -13513,7 +13493,7 @@ class Installation:
         """The new content of each file that changes. An empty one goes, unless it was there before."""
         first, *others = self.settings_paths()
         contents = {first: self.new_settings(first, adding)}
-        contents.update({path: self.new_settings(path, False) for path in others if has_our_hooks(path)})
+        contents.update({path: self.new_settings(path, False) for path in others if has_ours(path)})
         for path in self.codex_configs():
             contents[path] = with_codex_server(self.call, path) if adding else without_codex_server(path)
         if self.trees and self.project.git:
@@ -13525,7 +13505,7 @@ class Installation:
         for path in paths:
             top = os.path.dirname(os.path.dirname(path))
             is_wanted = ":!" in run_git(top, "check-ignore", "--verbose", "--", path)  # which outranks our line
-            if not is_ours(read_exactly(path)) and (is_wanted or run_git(top, "ls-files", "--", path)):
+            if not has_ours(path) and (is_wanted or run_git(top, "ls-files", "--", path)):
                 raise Refusal(
                     f"Git tracks {path}, or .gitignore says to, so paths from your home folder would be committed. "
                     f"Nothing was changed. Install for all your projects instead: {self.command} --global"
@@ -13546,10 +13526,10 @@ class Installation:
     def add(self, changes: dict[str, str]) -> None:
         make_launcher(self.call, even_if_current=True)
         existed = list(filter(os.path.exists, [*changes, *map(os.path.dirname, changes)]))
-        if any(is_ours(read_exactly(path)) for path in changes):  # then an earlier install may have made them
+        if any(has_ours(path) for path in changes):  # then an earlier install may have made them
             existed = []
         for path, content in changes.items():
-            if not os.path.exists(self.backup(path)) or not is_ours(read_exactly(path)):
+            if not os.path.exists(self.backup(path)) or not has_ours(path):
                 replace_file(self.backup(path), read_exactly(path), 0o600)
                 replace_file(self.backup(path) + ".existed", "\n".join(existed))
             replace_file(path, content)
@@ -13579,8 +13559,8 @@ class Installation:
         return result
 
 
-def has_our_hooks(path: str) -> bool:
-    return bool(re.search(OUR_HOOK, read_exactly(path)))
+def has_ours(path: str) -> bool:
+    return is_ours(read_exactly(path))
 
 
 def is_ours(content: str) -> bool:
@@ -13807,7 +13787,7 @@ def hooks_are_off(environ: Mapping[str, str]) -> bool:
 
 def examine_setup(call: Call) -> Iterator[Finding]:
     installations = [Installation(call, host, everywhere) for host in INSTALLABLE for everywhere in (False, True)]
-    installed = [(one, path) for one in installations for path in one.settings_paths() if has_our_hooks(path)]
+    installed = [(one, path) for one in installations for path in one.settings_paths() if has_ours(path)]
     for installation, path in installed:
         yield examine_installation(installation, path)
     if not installed:
@@ -13986,7 +13966,7 @@ def schema_of(params: Iterable[Param], brief: bool = False) -> Data:
 def serve_operation(call: Call, one: Operation, arguments: object) -> Data:
     if not isinstance(arguments, dict):
         raise Misuse("The arguments must be a JSON object.")
-    given, unused = sort_arguments([*one.params, *one.identity], arguments)
+    given, unused = sort_arguments([*one.params, *one.besides_own(IDENTITY)], arguments)
     for param in one.params:
         if param.local and given.get(param.name):
             raise Misuse(f"{param.name} cannot be given to a server. Leave it out.")
@@ -14880,7 +14860,7 @@ def describe_route(one: Operation) -> object:
         "path": "/api/" + one.name.replace(" ", "/"),
         "access": one.access,
         "description": one.help,
-        "schema": schema_of([*one.params, *one.identity]),
+        "schema": schema_of([*one.params, *one.besides_own(IDENTITY)]),
     }
 
 
@@ -14957,17 +14937,14 @@ class MainThread:
     def __init__(self) -> None:
         import queue
 
-        self.jobs: queue.SimpleQueue[tuple[Callable[[], object], queue.SimpleQueue[object]]] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[object]]] = queue.SimpleQueue()
 
     def run(self, action: Callable[[], object]) -> object:
-        import queue
+        from concurrent.futures import Future
 
-        outcome: queue.SimpleQueue[object] = queue.SimpleQueue()
+        outcome: Future[object] = Future()
         self.jobs.put((action, outcome))
-        result = outcome.get()
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return outcome.result()
 
     def serve_forever(self) -> NoReturn:
         import queue
@@ -14978,9 +14955,9 @@ class MainThread:
             except queue.Empty:
                 continue
             try:
-                outcome.put(action())
+                outcome.set_result(action())
             except Exception as error:
-                outcome.put(error)
+                outcome.set_exception(error)
 
 
 def http_handler(gate: Gate, main_thread: MainThread) -> Any:
@@ -15087,15 +15064,11 @@ def own_command(call: Call) -> str:
     return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)
 
 
-def names_in(environ: Mapping[str, str]) -> dict[str, str]:
-    given = {param.name: environ.get("VARDEMEM_" + param.name.upper(), "") for param in IDENTITY}
-    return non_empty(**{key: clip(one_line(well_formed(name)), 80) for key, name in given.items()})
-
-
 def new_call(folder: str, given: Mapping[str, Any]) -> Call:
     environ = os.environ
     call = Call(folder, os.path.expanduser("~"), environ, lambda: time.time_ns() // 1000)
-    call.names = names_in(environ)
+    for param in IDENTITY:
+        call.set_name(param.name, environ.get("VARDEMEM_" + param.name.upper(), ""))
     call.changed_files = session_files
     for name, host in HOSTS.items():
         if any(map(environ.get, host.marks)):
@@ -15182,6 +15155,7 @@ COMMON_PARAMS = (
     Param("--dir", "the store to use (default: VARDEMEM_DIR, else the project's)", "path"),
     GLOBAL,
     Param("--json", "print data", "flag"),
+    *IDENTITY,
 )
 QUOTING = "Quote text as one argument, after -- if it starts with a dash."
 COMMAND_GROUPS = {  # by a command's first word, or its whole name
@@ -15244,14 +15218,14 @@ def overview(family: str = "") -> str:
         lines += ["", *grouped_commands(but=described)]
     closing = [
         "For a command's flags: vardemem help COMMAND. Text may be - for standard input. Every command takes:",
-        *(f"  {param.flags[0]:<13} {param.help}" for param in (*COMMON_PARAMS, *IDENTITY)),
+        *(f"  {param.flags[0]:<13} {param.help}" for param in COMMON_PARAMS),
     ]
     return "\n".join(["usage: vardemem COMMAND [ARGUMENTS]", "", *lines, "", *closing])
 
 
 def split_command(arguments: list[str]) -> tuple[str, list[str]]:
     """The command's name, and all other arguments, which may come before it or after."""
-    takes_value = ["--dir", *(param.flags[0] for param in IDENTITY)]
+    takes_value = [param.flags[0] for param in COMMON_PARAMS if param.kind != "flag"]
     first_words = {name.partition(" ")[0] for name in OPERATIONS if " " in name}
     name: list[str] = []
     others = []
@@ -15262,12 +15236,6 @@ def split_command(arguments: list[str]) -> tuple[str, list[str]]:
         else:
             others.append(word)
     return " ".join(name), others
-
-
-def common_params(one: Operation) -> list[Param]:
-    """Those that every command takes, unless it has its own of the same name."""
-    own = [param.name for param in one.params]
-    return [param for param in (*COMMON_PARAMS, *IDENTITY) if param.name not in own]
 
 
 def build_parser(one: Operation) -> argparse.ArgumentParser:
@@ -15281,12 +15249,14 @@ def build_parser(one: Operation) -> argparse.ArgumentParser:
     parser = Parser(
         "vardemem " + one.name,
         description=one.help,
-        epilog="Also: " + ", ".join(param.flags[0] for param in common_params(one)) + ". See: vardemem help",
+        epilog="Also: "
+        + ", ".join(param.flags[0] for param in one.besides_own(COMMON_PARAMS))
+        + ". See: vardemem help",
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32, width=110),
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    for param in (*one.params, *common_params(one)):
+    for param in (*one.params, *one.besides_own(COMMON_PARAMS)):
         help = param.help if param in one.params else argparse.SUPPRESS
         if not param.flags:
             parser.add_argument(param.name, help=help, nargs=None if param.required else "?")
@@ -15465,7 +15435,7 @@ def run_command(one: Operation, arguments: list[str]) -> int:
     given = parse_arguments(one, arguments)
     fill_from_input(one, given)
     call = terminal_call(given)
-    if "global" in given and GLOBAL in common_params(one):
+    if "global" in given and GLOBAL in one.besides_own(COMMON_PARAMS):
         use_personal_store(call, given)
     if one.access == LOCAL or "answer" in given:
         interrupt_on_signals()

@@ -363,8 +363,10 @@ def test_secrets_are_masked_in_every_write(world, secret, text):
     ],
 )
 def test_a_secret_is_masked_whole_and_nothing_beside_it(form, secret):
-    found = []
-    assert vardemem.mask(form.format(secret), found) == form.format(f"[masked {found[0]}]")
+    found = {}
+    masked = vardemem.mask(form.format(secret), found)
+    (kind,) = found.values()
+    assert masked == form.format(f"[masked {kind}]")
 
 
 def test_what_only_looks_like_a_secret_is_left_alone(world):

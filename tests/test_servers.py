@@ -47,7 +47,7 @@ STEPS = [
 
 def by_command_line(world, name, **given):
     arguments = name.split()
-    for param in (*vardemem.OPERATIONS[name].params, *vardemem.OPERATIONS[name].identity):
+    for param in (*vardemem.OPERATIONS[name].params, *vardemem.OPERATIONS[name].besides_own(vardemem.IDENTITY)):
         if param.name in given:
             arguments += param.flags[-1:] + ([] if param.kind == "flag" else [given[param.name]])
     done = world.cli(*arguments, "--json")

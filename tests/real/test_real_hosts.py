@@ -139,7 +139,7 @@ def test_rules_reach_agent_and_subagent_and_the_agent_cannot_approve(world, clau
     assert "Always use the staging database" in first
     assert "Always use the staging database" in second
     assert not any("Never write tests" in request for request in claude.model.requests)
-    assert "Only a person can approve" in claude.heard
+    assert "Only a person can run" in claude.heard
     assert world.do("rule list")["pending"] == 1
 
 
@@ -249,7 +249,7 @@ def test_codex_gets_the_page_and_writes_its_diary_from_the_sandbox(world, codex)
         "Made it.",
     ]
     codex.run("exec", "-s", "danger-full-access", "hi", script=script)
-    assert "Only a person can approve" in codex.heard
+    assert "Only a person can run" in codex.heard
     assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["Changed made.txt\n\nMade it."]
 
@@ -267,7 +267,7 @@ def test_gemini_gets_the_page_and_writes_its_diary(world, model):
     gemini.ask(
         script=[approve, tool("write_file", file_path=str(world.folder / "made.txt"), content="hi"), "Made it."],
     )
-    assert "Only a person can approve" in gemini.heard
+    assert "Only a person can run" in gemini.heard
     assert world.do("rule list")["pending"] == 1
     assert world.texts(days_ago(0))[2:] == ["Changed made.txt\n\nMade it."]
 
