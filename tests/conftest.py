@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 
 import pytest
@@ -8,10 +9,27 @@ os.environ["TZ"] = "UTC"
 time.tzset()
 
 
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """In this process only, where the tests would sync some 30,000 times."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.fixture(scope="session")
+def new_repository(tmp_path_factory):
+    """A git directory with one commit. Copying it is quicker than running git for each test."""
+    top = tmp_path_factory.mktemp("new")
+    git = World(top / "home", top / "app").make_repository().folder / ".git"
+    for sample in git.glob("hooks/*"):
+        sample.unlink()
+    return git
+
+
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path, new_repository):
     """A user in a new git repository, with no store yet."""
-    return World(tmp_path / "home", tmp_path / "app").make_repository()
+    shutil.copytree(new_repository, tmp_path / "app/.git", copy_function=shutil.copyfile)
+    return World(tmp_path / "home", tmp_path / "app")
 
 
 def pytest_collection_modifyitems(items):

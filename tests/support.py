@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,13 @@ import vardemem
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "vardemem.py"
-PROGRAM = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import vardemem; vardemem.launch()"]
 BYTECODE = os.path.join(tempfile.gettempdir(), f"vardemem-test-bytecode-{os.getuid()}")
+
+# COMMAND stands for an installed `vardemem`, so that a command which it prints need not compile the program again.
+COMMAND = os.path.join(BYTECODE, vardemem.checksum(sys.executable + str(ROOT)), "vardemem")
+START = f"import sys; sys.path[0] = {str(ROOT)!r}; sys.argv[0] = {COMMAND!r}; import vardemem; vardemem.launch()"
+PROGRAM = [sys.executable, "-c", START]
+vardemem.replace_file(COMMAND, f'#!/bin/sh\nexec {shlex.join(PROGRAM)} "$@"\n', 0o755)
 
 
 def days_ago(count):

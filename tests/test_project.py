@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PROGRAM, ROOT, SCRIPT
+from support import COMMAND, PROGRAM, ROOT, SCRIPT
 
 import vardemem
 
@@ -81,7 +81,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 
 def test_the_manuals_examples_run_and_print_what_it_says(world):
-    (world.home / "vardemem").symlink_to(SCRIPT)
+    (world.home / "vardemem").symlink_to(COMMAND)
     examples = re.findall(r"(?m)^\$ (.*)\n((?:[^$`].*\n)*)", README)
     assert len(examples) > 5
     for command, expected in examples:
@@ -95,13 +95,13 @@ def test_the_manuals_examples_run_and_print_what_it_says(world):
 @pytest.mark.parametrize(
     "script, shown",
     [
-        ("demo.py", "| Moved the staging database"),
-        ("demo.py", "ago) Search slowed at noon"),
-        ("round_trip.py", "TASK-002 [todo, high]"),
+        ("demo.py", ["| Moved the staging database", "ago) Search slowed at noon"]),
+        ("round_trip.py", ["TASK-002 [todo, high]"]),
     ],
 )
 def test_the_example_scripts_run_and_touch_no_store(world, script, shown):
-    assert shown in world.cli(program=[sys.executable, ROOT / "examples" / script], env={"VARDEMEM_DIR": "typo"}).stdout
+    output = world.cli(program=[sys.executable, ROOT / "examples" / script], env={"VARDEMEM_DIR": "typo"}).stdout
+    assert [text for text in shown if text not in output] == []
     assert not (world.home / ".local").exists()
 
 

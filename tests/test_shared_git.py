@@ -4,12 +4,11 @@ import json
 import random
 import re
 import shutil
-import sys
 from collections import Counter
 
 import pytest
 from stand_in import Session
-from support import SCRIPT, World, block, days_ago
+from support import COMMAND, World, block, days_ago
 
 
 @pytest.fixture
@@ -54,7 +53,7 @@ def problems(world):
 
 def follow_the_doctor(world):
     """Run, in a shell, the command that `doctor` gives for missing writes."""
-    report = world.shell(f"'{sys.executable}' '{SCRIPT}' doctor").stdout
+    report = world.shell(f"'{COMMAND}' doctor").stdout
     command = re.search(r"(?m)back: (.* restore.*)$", report)
     assert command, report
     done = world.shell(command[1])

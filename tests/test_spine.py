@@ -68,7 +68,7 @@ def roll_all(world):
 def test_the_loop_of_due_roll_and_forget(world):
     world.diary(400)
     world.add("Today")
-    assert "vardemem.py due" in world.cli("hello").stdout
+    assert "vardemem due" in world.cli("hello").stdout
     while (due := world.cli("due").stdout) != "No line is due.\n":
         assert len(due.encode()) <= 24_000
         assert due.count("YOUR SUMMARY") >= min(len(world.do("due")["due"]), 2)
