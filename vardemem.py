@@ -1857,10 +1857,13 @@ class Project:
         return ""
 
     def free_name(self) -> str:
+        """The name for a new store. One that is taken may be ours after all, if another process has just made it."""
         label = "".join(char if char.isascii() and char.isalnum() else "-" for char in os.path.basename(self.home))
         name = first_choice = f"{label[:40].strip('-') or 'project'}-{self.key[:8]}"
         count = 1
         while os.path.exists(join_path(self.data_home, name, "config.json")):
+            if claimed := self.store_name():
+                return claimed
             count += 1
             name = f"{first_choice}-{count}"
         return name
@@ -2127,8 +2130,10 @@ def make_project_store(project: Project) -> str:
     """Give a project its private store, once, however many processes ask at the same moment. Returns its name."""
     with Lock(join_path(project.data_home, "lock"), 30):
         name = project.store_name() or project.free_name()
-        make_store(join_path(project.data_home, name))
-        project.claim(name)
+        root = join_path(project.data_home, name)
+        make_private_folder(root)
+        project.claim(name)  # first, or a reader would take the store for another project's
+        make_store(root)
     return name
 
 
@@ -14951,7 +14956,7 @@ class MainThread:
 
         while True:
             try:
-                action, outcome = self.jobs.get(timeout=1)  # an endless wait can sleep through a signal
+                action, outcome = self.jobs.get(timeout=0.1)  # an endless wait can sleep through a signal
             except queue.Empty:
                 continue
             try:

@@ -10,6 +10,8 @@ from clients import Http, Mcp
 from stand_in import Session
 from support import block
 
+import vardemem
+
 CLAUDE = {"CLAUDECODE": "1", "CLAUDE_CODE_SESSION_ID": "one"}
 
 
@@ -349,3 +351,30 @@ def test_a_write_beside_a_shared_store_that_is_not_trusted_says_where_it_went(wo
     told = notices(world.do("add", text="Private"))
     assert str(world.store) in told
     assert "not loaded" in told
+
+
+def test_a_reader_finds_the_same_store_at_every_step_of_its_making(world, monkeypatch):
+    replace_file, seen = vardemem.replace_file, [world.store]
+
+    def replace_and_look(*arguments, **options):
+        replace_file(*arguments, **options)
+        with monkeypatch.context() as undone:
+            undone.setattr(vardemem, "replace_file", replace_file)
+            seen.append(world.store)
+
+    monkeypatch.setattr(vardemem, "replace_file", replace_and_look)
+    world.add("The first entry")
+    assert len(seen) > 2
+    assert set(seen) == {world.store}
+
+
+def test_a_reader_that_was_held_up_while_the_store_was_made_finds_it(world, monkeypatch):
+    free_name = vardemem.Project.free_name
+
+    def after_another_process(project):
+        monkeypatch.setattr(vardemem.Project, "free_name", free_name)
+        world.add("The first entry")
+        return free_name(project)
+
+    monkeypatch.setattr(vardemem.Project, "free_name", after_another_process)
+    assert "The first entry" in world.page()
