@@ -846,12 +846,10 @@ CHOSEN = r"(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d)[^\W_]{12}"  # long, and in both cas
 PASSWORD_NAME = (
     r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|(?<=_)pass|-pass)"
 )
-PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms"
-NOT_PUBLIC = "".join(f"(?<!{word})(?<!{word}.)" for word in PUBLIC_KINDS.split())
+PUBLIC_KINDS = "cache|checksum|idempotency|primary|foreign|sort|partition|public|page|host|recv|gpg|kms"
+PUBLIC_NAME = rf"((?:{PUBLIC_KINDS}).?)(?=secret|token|key)."  # such as `cache key`, which is not searched as a name
 SIGNATURE = r"(?<![a-z])(?:sig|signature|sid|sessionid)(?==)"  # in an address or a cookie
-KEY_NAME = (
-    rf"(?:{PASSWORD_NAME}|credential|bearer|auth|{SIGNATURE}|(?=[stk])(?<!\w:){NOT_PUBLIC}(?:secret|token|key))s?"
-)
+KEY_NAME = rf"(?:{PASSWORD_NAME}|credential|bearer|auth|{SIGNATURE}|(?<!\w:)(?:secret|token|key))s?"
 NAME_END = r"(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
 NAME_HINTS = "pass pw secret credential bearer auth token key sig= signature= sid= sessionid="
 VENDOR_PREFIX = (
@@ -994,6 +992,8 @@ def secret_spans(text: str) -> list[tuple[int, int, str]]:
     text, origins = unescaped(text)
     spans: list[tuple[int, int, str]] = []
     lower = text.replace("İ", "i").lower()  # that letter alone would become two
+    if any(place.in_lower_case for place in places):
+        lower = re.sub(PUBLIC_NAME, lambda name: name[1] + "x", lower)
     for place in places:
         values = (match.span(1) for match in re.finditer(place.pattern, lower if place.in_lower_case else text))
         spans += [(origins[start], origins[end], place.what) for start, end in values if place.test(text[start:end])]
