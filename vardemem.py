@@ -3076,10 +3076,7 @@ def rows_of_days(first: int, last: int) -> tuple[int, int]:
 
 def entries_from(rows: Iterable[Any]) -> dict[int, Entry]:
     """The entries for rows of SELECT_ENTRIES, by row number."""
-    return {
-        n: Entry(kind, text, {} if fields == "{}" else json.loads(fields), day, clock, id)
-        for n, kind, text, fields, day, clock, id in rows
-    }
+    return {n: Entry(kind, text, json.loads(fields), day, clock, id) for n, kind, text, fields, day, clock, id in rows}
 
 
 def load_forgotten(db: sqlite3.Connection) -> set[str]:
@@ -3515,10 +3512,8 @@ class Index(IndexFile):
         return entries_from(self.rows(f"{SELECT_ENTRIES} n IN {sql_list(rows)}"))
 
     def in_order(self, rows: list[int]) -> Iterator[Entry]:
-        """The entries of these rows, read a few at a time."""
-        for start in range(0, len(rows), 20):
-            entries = self.by_rows(rows[start : start + 20])
-            yield from (entries[n] for n in rows[start : start + 20])
+        """The entries of these rows, each read when it is needed."""
+        return (self.entries("n = ?", n)[0] for n in rows)
 
     def rows_about(self, path: str, asides: bool = False) -> list[int]:
         """The entries that have a file, or one in a folder. A text may give only the end of the path, or all of it."""
@@ -3547,7 +3542,6 @@ class Index(IndexFile):
         *types: str,
         days: tuple[str, str] | None = None,
         mark: tuple[str, str] | None = None,
-        actor: str | None = None,
         standing: bool = False,
         newest: bool = False,
         limit: int = UNLIMITED,
@@ -3564,9 +3558,6 @@ class Index(IndexFile):
         if mark:
             conditions.append(HAS_MARK)
             values += mark
-        if actor is not None:
-            conditions.append("+actor = ?")
-            values.append(name_key(actor))
         if standing:
             conditions.append(NOT_SUPERSEDED)
         direction = "DESC" if newest else "ASC"
@@ -4288,12 +4279,13 @@ def sort_arguments(params: Sequence[Param], given: Mapping[str, object]) -> tupl
 
 
 class Operation:
-    """Something that vardemem does. `function` returns data, and `show` puts that data into words."""
+    """Something that vardemem does, declared as a decorator. Its function returns data, and the first line of that
+    function's docstring is its help. `wording` puts the data into words, and may be a format string."""
 
-    def __init__(self, name: str, access: str, show: Callable[[Call, Any], str], params: Sequence[Param]) -> None:
+    def __init__(self, name: str, access: str, wording: str | Callable[[Call, Any], str], *params: Param) -> None:
         self.name = name
         self.access = access
-        self.show = show
+        self.wording = wording
         self.params = params
 
     def __call__(self, function: Function) -> Function:
@@ -4301,6 +4293,11 @@ class Operation:
         self.help = (function.__doc__ or "").partition("\n")[0]
         OPERATIONS[self.name] = self
         return function
+
+    def show(self, call: Call, data: Mapping[str, object]) -> str:
+        if isinstance(self.wording, str):
+            return self.wording.format(**data)
+        return self.wording(call, data)
 
     def besides_own(self, common: Sequence[Param]) -> list[Param]:
         """Those that it takes like every other operation, since it has none of the same name."""
@@ -4365,13 +4362,6 @@ if TYPE_CHECKING:
         candidate: str
         verdict: str  # the id of the entry that records a person's decision
         replaces: int
-
-
-def operation(name: str, access: str, show: str | Callable[[Call, Any], str], *params: Param) -> Operation:
-    """Declare an operation. Its help is the first line of its docstring, and `show` may be a format string."""
-    if isinstance(show, str):
-        return Operation(name, access, lambda call, data: show.format(vardemem=call.command, **data), params)
-    return Operation(name, access, show, params)
 
 
 def at_least(value: int, least: int, name: str) -> int:
@@ -4515,7 +4505,7 @@ def show_spine(call: Call, data: dict[str, list[SpineLine]]) -> str:
     return "\n".join(map(show_line, data["lines"]))
 
 
-@operation(
+@Operation(
     "read",
     READS,
     show_spine,
@@ -4531,12 +4521,6 @@ def read_spine(call: Call, range: str = "", budget: int | None = None) -> dict[s
 def due_lines(memory: Memory) -> list[SpineLine]:
     """The lines that lack a summary. The newest come first, since they matter most to the next session."""
     return [line for line in reversed(build_spine(memory)) if not line["written"]]
-
-
-def own_due_lines(memory: Memory, spine: list[SpineLine]) -> Iterator[SpineLine]:
-    """The due lines that an agent is asked to write, the newest first. Those made only of imports are not."""
-    due = (line for line in reversed(spine) if not line["written"])
-    return (line for line in due if memory.index.has_own_entries(line["first"], line["last"]))
 
 
 def dated_headline(entry: Entry) -> str:
@@ -4594,7 +4578,7 @@ def show_due(call: Call, data: Due) -> str:
     return "\n\n".join([*parts, f"{ROLL_ADVICE}\n{roll_form(call, sources)}"])
 
 
-@operation("due", READS, show_due)
+@Operation("due", READS, show_due)
 def list_due(call: Call) -> Due:
     """The spine lines that need a summary, and the journal text to write the next ones from."""
     lines = due_lines(call.memory)
@@ -4673,7 +4657,7 @@ def checked_summary(call: Call, given: Summary, spine: list[SpineLine]) -> Summa
     return Summary(line["version"], span, text, call.actor)
 
 
-@operation(
+@Operation(
     "roll",
     WRITES,
     show_rolled,
@@ -5034,7 +5018,7 @@ def show_filed(call: Call, filed: Recorded) -> str:
     return f"Filed candidate {id}. It applies once a person approves it: {call.command} rule approve {id}"
 
 
-@operation(
+@Operation(
     "rule propose",
     WRITES,
     show_filed,
@@ -5090,7 +5074,7 @@ def save_rule(memory: Memory, top: str, rule: RuleText, notes: Mapping[str, obje
     return path
 
 
-@operation(
+@Operation(
     "rule prefer",
     WRITES,
     show_filed,
@@ -5172,7 +5156,7 @@ def show_rules(call: Call, listing: RuleList) -> str:
     return "\n".join(map(describe_listed, listing["rules"])) or "There are no rules."
 
 
-@operation("rule list", READS, show_rules, Param("--pending", "list the candidates instead", "flag"), TAGS)
+@Operation("rule list", READS, show_rules, Param("--pending", "list the candidates instead", "flag"), TAGS)
 def list_rules(call: Call, pending: bool = False, tags: Sequence[str] = ()) -> RuleList:
     """The approved rules and when each was last delivered, or the candidates."""
     wanted = set(map(name_key, tags))
@@ -5262,7 +5246,7 @@ def verdicts_by_day(reviews: list[Entry]) -> list[Data]:
     return [days[day] for day in sorted(days)]
 
 
-@operation("rule stats", READS, show_stats, Param("--limit", "the most decisions to give", "int"))
+@Operation("rule stats", READS, show_stats, Param("--limit", "the most decisions to give", "int"))
 def rule_stats(call: Call, limit: int = 20) -> RuleStats:
     """How often proposals were approved, by stated confidence."""
     reviews = call.memory.index.find("review", newest=True)
@@ -5304,30 +5288,24 @@ def pick_rule(rules: list[SomeRule], id: str, what: str) -> SomeRule:
     return matches[0]
 
 
+def owns(memory: Memory, id: str) -> bool:
+    """Whether a store has a rule or a proposal with this id, or the start of it, or a rule with this path."""
+    rules = [rule for rule in memory.index.rules() if not rule["personal"]]
+    ids = [rule["id"] for rule in rules] + [entry.id for entry in memory.index.find("proposal")]
+    return any(one.startswith(id) for one in ids) or any(rule["path"] == id for rule in rules)
+
+
 def with_owner(action: Callable[..., Recorded]) -> Callable[..., Recorded]:
     """Let a decision on a personal rule or candidate be made, and recorded, in the personal store."""
 
     def decide(call: Call, id: str, **given: object) -> Recorded:
-        index = call.memory.index
-        own = [
-            *(rule["id"] for rule in index.rules() if not rule["personal"]),
-            *(one.id for one in index.find("proposal")),
-        ]
-        if any(name.startswith(id) for name in own) or not is_personal_id(call, id):
+        if owns(call.memory, id) or not any(from_personal_store(call, lambda memory: [owns(memory, id)])):
             return action(call, id, **given)
         owner = call.as_personal()
         return owner.memory.run(lambda: action(owner, id, **given))
 
     decide.__doc__ = action.__doc__
     return decide
-
-
-def is_personal_id(call: Call, id: str) -> bool:
-    def rules_and_proposals(memory: Memory) -> list[RuleText]:
-        return [*memory.index.own_rules(), *load_candidates(memory, decided_too=True)]
-
-    known = from_personal_store(call, rules_and_proposals) if call.ask else []
-    return any(rule["id"].startswith(id) or id == rule.get("path") for rule in known)
 
 
 def pick_candidate(memory: Memory, id: str) -> Candidate:
@@ -5378,7 +5356,7 @@ def describe_for_review(memory: Memory, candidate: Candidate) -> str:
     return describe_candidate({**candidate, "replaces": replaces})
 
 
-@operation("rule approve", PERSON, "Approved {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+@Operation("rule approve", PERSON, "Approved {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
 @with_owner
 def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Approve a candidate, as it is or with other words or settings."""
@@ -5388,7 +5366,7 @@ def approve_rule(call: Call, id: str, **changes: object) -> Recorded:
     return enact(call, rule)
 
 
-@operation("rule reject", PERSON, "Rejected {id}.", RULE_ID, Param("-r --reason", "why", "text", required=True))
+@Operation("rule reject", PERSON, "Rejected {id}.", RULE_ID, Param("-r --reason", "why", "text", required=True))
 @with_owner
 def reject_rule(call: Call, id: str, reason: str) -> Recorded:
     """Reject a candidate, with a reason."""
@@ -5417,7 +5395,7 @@ def approve_as_shown(call: Call, id: str, candidate: Candidate) -> Recorded:
     return enact(call, make_rule(call, candidate, {}))
 
 
-@operation("rule review", PERSON, "Approved {approved}, rejected {rejected}; {waiting} still waiting.")
+@Operation("rule review", PERSON, "Approved {approved}, rejected {rejected}; {waiting} still waiting.")
 def review_rules(call: Call) -> dict[str, int]:
     """Go through the candidates, one at a time."""
     counts = {"approved": 0, "rejected": 0}
@@ -5438,7 +5416,7 @@ def show_added_rule(call: Call, added: Recorded) -> str:
     return show_filed(call, added) if "duplicate" in added else f"Added {added['id']}: {added['path']}"
 
 
-@operation("rule add", PERSON, show_added_rule, Param("text", "the rule", "text"), *RULE_PARAMS)
+@Operation("rule add", PERSON, show_added_rule, Param("text", "the rule", "text"), *RULE_PARAMS)
 def add_rule(call: Call, **given: object) -> Recorded:
     """Put a rule of your own into force. With --global it applies in all of your projects."""
     rule = new_rule(call, given)
@@ -5460,7 +5438,7 @@ def last_verdict(memory: Memory, id: str) -> tuple[Entry, list[Entry]]:
     return verdict, [one for one in of_day if one.fields.get("reason") == f"merged into {candidate['id']}"]
 
 
-@operation("rule undo", PERSON, "{id} is a candidate again.", RULE_ID, Param("--verdict", "its entry's id, as a check"))
+@Operation("rule undo", PERSON, "{id} is a candidate again.", RULE_ID, Param("--verdict", "its entry's id, as a check"))
 @with_owner
 def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
     """Take back an approval or a rejection. The rules that it had replaced come back."""
@@ -5485,7 +5463,7 @@ def undo_verdict(call: Call, id: str, **seen: str) -> Recorded:
     return {"id": id}
 
 
-@operation("rule edit", PERSON, "Changed {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
+@Operation("rule edit", PERSON, "Changed {id}: {path}", RULE_ID, REWORD, *RULE_PARAMS)
 @with_owner
 def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
     """Change an approved rule. Editing its file does the same, but leaves no record."""
@@ -5503,7 +5481,7 @@ def edit_rule(call: Call, id: str, **changes: object) -> Recorded:
     return {"id": rule["id"], "path": path}
 
 
-@operation("rule retire", PERSON, "Retired {id}.", RULE_ID, WHY)
+@Operation("rule retire", PERSON, "Retired {id}.", RULE_ID, WHY)
 @with_owner
 def retire_rule(call: Call, id: str, reason: str = "") -> Recorded:
     """Take a rule out of force, or revoke a preference."""
@@ -5586,7 +5564,7 @@ def ack_entry(ids: list[str]) -> Entry:
     return Entry("ack", f"Read {plural(len(ids), 'message')}", {"data": {"messages": ids}})
 
 
-@operation(
+@Operation(
     "message send",
     WRITES,
     "Sent {id}.",
@@ -5634,7 +5612,7 @@ def my_messages(call: Call) -> list[Message]:
     return [one for one in reversed(all_messages(call.memory)) if one["id"] in received or name_key(one["from"]) == me]
 
 
-@operation(
+@Operation(
     "message list",
     READS,
     show_messages,
@@ -5652,7 +5630,7 @@ def list_messages(call: Call, all: bool = False, thread: str = "", limit: int = 
     return {"messages": messages[: at_least(limit, 1, "limit")], "more": max(len(messages) - limit, 0)}
 
 
-@operation("message ack", WRITES, "Marked {count} as read.", Param("id", "ids, comma-separated, or all", "list"))
+@Operation("message ack", WRITES, "Marked {count} as read.", Param("id", "ids, comma-separated, or all", "list"))
 def ack_messages(call: Call, id: list[str]) -> Data:
     """Mark messages as read, which takes them off your page."""
     unread = [message["id"] for message in unread_messages(call)]
@@ -5787,7 +5765,6 @@ RELATIVE_TIME = (
     r"|(?P<which>this|last|past) (?:(?P<many>\d{1,3}) )?(?P<period>day|week|month)s?"
     rf"|(?:on|last) (?P<weekday>{'|'.join(WEEKDAYS)}))\b"
 )
-TIME_WORDS = frozenset(["today", "yesterday", "ago", "this", "last", "past", "on"])
 
 
 def relative_days(match: re.Match[str], today: int) -> range:
@@ -5825,13 +5802,11 @@ def named_month(text: str, today: str) -> range:
 
 def named_days(text: str, today: str) -> tuple[range, str]:
     """The numbers of the days that a question in lower case names, and the question without words such as `today`."""
-    words = set(words_of(text))  # most questions have no time, and are spared compiling the patterns: 2 ms
-    if not words.isdisjoint(MONTHS) or any(len(word) >= 4 and word[:4].isdecimal() for word in words):
-        year = re.search(r"\bin ((?:19|20)\d\d)\b", text)
-        whole_year = days_from(f"{year[1]}-01-01", 366) if year else range(0)
-        if days := days_from(find_day(text), 1) or named_month(text, today) or whole_year:
-            return days, text
-    if not words.isdisjoint(TIME_WORDS) and (match := re.search(RELATIVE_TIME, text)):
+    if days := days_from(find_day(text), 1) or named_month(text, today):
+        return days, text
+    if year := re.search(r"\bin ((?:19|20)\d\d)\b", text):
+        return days_from(f"{year[1]}-01-01", 366), text
+    if match := re.search(RELATIVE_TIME, text):
         return relative_days(match, day_number(today)), text.replace(match[0], " ")
     return range(0), text
 
@@ -6947,7 +6922,7 @@ def show_summarized(call: Call, data: Summarized) -> str:
     return "\n".join([*rejected, total])
 
 
-@operation("summarize", LOCAL, show_summarized, ROUTE, Param("--limit", "the most lines to write", "int"))
+@Operation("summarize", LOCAL, show_summarized, ROUTE, Param("--limit", "the most lines to write", "int"))
 def summarize(call: Call, route: str = "", limit: int = UNLIMITED) -> Summarized:
     """Have a helper model write the spine lines that are due. Each is saved at once, so you can stop and resume."""
     import threading
@@ -7051,7 +7026,7 @@ def show_consolidated(call: Call, data: Consolidated) -> str:
     return "\n".join([*lines, f"Filed {plural(len(data['candidates']), 'candidate')}.{next_step}"])
 
 
-@operation("consolidate", LOCAL, show_consolidated, ROUTE)
+@Operation("consolidate", LOCAL, show_consolidated, ROUTE)
 def consolidate(call: Call, route: str = "") -> Consolidated:
     """Propose a merged rule for near-duplicates and, with a helper, new rules from recent episodes."""
     helper = find_route(call, "consolidate", route) if route else optional_route(call, "consolidate")
@@ -7202,7 +7177,7 @@ def merge_filters(call: Call, nested: Data, flags: Data) -> Data:
     return {**{param.name: param.convert(given[param.name]) for param in FILTER_PARAMS if param.name in given}, **flags}
 
 
-@operation(
+@Operation(
     "recall",
     READS,
     show_recall,
@@ -7874,7 +7849,7 @@ def change_task(call: Call, id: str, take_over: bool = False, **flags: object) -
         return commit_change(board, board.find(id), flags, take_over=take_over)
 
 
-@operation(
+@Operation(
     "task add",
     WRITES,
     show_task_line,
@@ -7892,7 +7867,7 @@ def add_task(call: Call, title: str, again: bool = False, **flags: object) -> Ta
         return {**public_tasks(board.index, [same])[0], "duplicate": True}
 
 
-@operation("task update", WRITES, show_task_line, TASK_ID, Param("--title", "a new title"), *TASK_PARAMS)
+@Operation("task update", WRITES, show_task_line, TASK_ID, Param("--title", "a new title"), *TASK_PARAMS)
 def update_task(call: Call, id: str, **flags: Any) -> Task:
     """Change the fields that are named. An empty value clears one."""
     if not flags:
@@ -7905,7 +7880,7 @@ def status_command(name: str, status: str, help: str, *params: Param) -> None:
         return change_task(call, id, **flags, status=status)
 
     set_status.__doc__ = help
-    operation(name, WRITES, show_task_line, TASK_ID, *params)(set_status)
+    Operation(name, WRITES, show_task_line, TASK_ID, *params)(set_status)
 
 
 status_command("task start", "in-progress", "Mark a task as in progress.", REASONING, ASSIGNEE, TAKE_OVER)
@@ -7927,7 +7902,7 @@ status_command(
 )
 
 
-@operation("task unblock", WRITES, show_task_line, TASK_ID, REASONING)
+@Operation("task unblock", WRITES, show_task_line, TASK_ID, REASONING)
 def unblock_task(call: Call, id: str, **flags: Any) -> Task:
     """Put a blocked task back to todo."""
     if Board(call).find(id)["status"] == "blocked":
@@ -7935,7 +7910,7 @@ def unblock_task(call: Call, id: str, **flags: Any) -> Task:
     return change_task(call, id, **flags, blocked_by=[])
 
 
-@operation("task delete", WRITES, show_task_line, TASK_ID, REASONING)
+@Operation("task delete", WRITES, show_task_line, TASK_ID, REASONING)
 def delete_task(call: Call, id: str, **flags: Any) -> Task:
     """Take a task off the lists. Its history and its number stay."""
     return change_task(call, id, **flags, deleted_at=iso_time(*local_time(call.clock())))
@@ -7947,7 +7922,7 @@ def show_tasks(call: Call, listing: TaskList) -> str:
     return "\n".join(task_line(task, 260) for task in listing["tasks"]) or "No tasks."
 
 
-@operation(
+@Operation(
     "task list",
     READS,
     show_tasks,
@@ -8002,7 +7977,7 @@ def history_row(entry: Entry) -> dict[str, str]:
     return {"id": entry.id, "date": entry.day, "time": entry.time, "actor": entry.actor, "reason": reason, "text": text}
 
 
-@operation("task show", READS, show_task, TASK_ID)
+@Operation("task show", READS, show_task, TASK_ID)
 def task_history(call: Call, id: str) -> TaskStory:
     """A task in full, with who changed it, when and why."""
     index = call.memory.index
@@ -8018,7 +7993,7 @@ def show_cycles(call: Call, data: dict[str, list[Task]]) -> str:
     return "\n".join(lines) or "No cycles. An update makes one, with new_cycles."
 
 
-@operation("cycle list", READS, show_cycles)
+@Operation("cycle list", READS, show_cycles)
 def list_cycles(call: Call) -> dict[str, list[Task]]:
     """The cycles that tasks can belong to, newest first."""
     return {"cycles": newest_cycles(call.memory.index)}
@@ -8155,7 +8130,7 @@ def decision_entry(text: str, tasks: Iterable[Task]) -> Entry:
     return Entry("decision", text, non_empty(links=unique("references:" + task["key"] for task in tasks)))
 
 
-@operation(
+@Operation(
     "decision add",
     WRITES,
     "Recorded decision {id}.",
@@ -8192,7 +8167,7 @@ def standing_entries(memory: Memory, given: Mapping[str, str]) -> list[Entry]:
     return [Entry(STANDING_TEXTS[key], text, {}) for key, text in texts.items() if text and text != current[key]]
 
 
-@operation(
+@Operation(
     "context set",
     WRITES,
     lambda call, data: f"Set the {' and the '.join(data['changed'])}." if data["changed"] else "Nothing changed.",
@@ -8213,7 +8188,7 @@ def show_context(call: Call, texts: dict[str, str]) -> str:
     return "\n".join(f"{key}:\n{indent(texts[key] or '(not set)')}" for key in STANDING_TEXTS)
 
 
-@operation("context show", READS, show_context)
+@Operation("context show", READS, show_context)
 def read_context(call: Call) -> dict[str, str]:
     """The context and the current state, in full."""
     return standing_texts(call.memory)
@@ -8264,7 +8239,7 @@ def show_added(call: Call, added: Recorded) -> str:
     return f"Recorded {added['id']} on {added['date']}."
 
 
-@operation(
+@Operation(
     "add",
     WRITES,
     show_added,
@@ -8398,7 +8373,7 @@ def named_entries(call: Call, what: str) -> list[Entry]:
     return entries
 
 
-@operation(
+@Operation(
     "show",
     READS,
     show_part,
@@ -8483,7 +8458,7 @@ def show_forgotten(call: Call, result: dict[str, str]) -> str:
     return f"{result['text']}. To undo this: {call.command} forget {result['id']}"
 
 
-@operation(
+@Operation(
     "forget",
     WRITES,
     show_forgotten,
@@ -8560,7 +8535,7 @@ def show_stores(call: Call, data: dict[str, list[ListedStore]]) -> str:
     return "\n".join(lines) or f"There are no stores in {call.data_home}."
 
 
-@operation("stores", LOCAL, show_stores)
+@Operation("stores", LOCAL, show_stores)
 def list_stores(call: Call) -> dict[str, list[ListedStore]]:
     """Every store on this machine, with its project, size and last day."""
     stores = []
@@ -8665,7 +8640,7 @@ def show_init(call: Call, data: Data) -> str:
     return f"The store is {data['path']}. It is {kind}."
 
 
-@operation(
+@Operation(
     "init",
     LOCAL,
     show_init,
@@ -8712,7 +8687,7 @@ def show_settings(call: Call, data: Data) -> str:
     return "\n".join(f"{name} = {value}  # {SETTINGS[name].meaning}" for name, value in data["settings"].items())
 
 
-@operation("config", LOCAL, show_settings, Param("name?", "a setting"), Param("value?", "its new value"))
+@Operation("config", LOCAL, show_settings, Param("name?", "a setting"), Param("value?", "its new value"))
 def configure(call: Call, name: str = "", value: str | None = None) -> Data:
     """Show the settings, or change one."""
     if not name and value is None:
@@ -8879,7 +8854,7 @@ def lost_task_fields(entry: Entry) -> list[str]:
     return [name for name in changes if name not in (*WORDLESS_FIELDS, *REFERENCE_FIELDS)]
 
 
-@operation(
+@Operation(
     "redact",
     PERSON,
     "Removed the text of {id}, and {summaries} summaries written from its day.",
@@ -9033,7 +9008,7 @@ def show_restored(call: Call, result: Restored) -> str:
     return "\n".join([f"{verb} {len(result['restored']):,} in {result['path']}:", *lines])
 
 
-@operation("restore", LOCAL, show_restored, Param("--lost", "only what no commit or stash has", "flag"), DRY_RUN)
+@Operation("restore", LOCAL, show_restored, Param("--lost", "only what no commit or stash has", "flag"), DRY_RUN)
 def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
     """Bring back the entries and rules that this machine wrote to a shared store, and that the work tree lacks."""
     missing = find_missing(call.memory)
@@ -9681,12 +9656,11 @@ def apply_update(call: Call, update: Data, marks: list[str], again: bool = False
 
 def is_repeat(call: Call, blocks: list[Data], digest: str) -> bool:
     """Whether this is the actor's previous update of today, or what a hook has just taken from the same reply."""
-    today = (call.today, call.today)
-    previous = call.memory.index.find("update", days=today, actor=call.actor, newest=True, limit=1)
-    if previous and previous[0].data.get("digest") == digest:
+    updates = call.memory.index.find("update", days=(call.today, call.today), newest=True)
+    own = [one for one in updates if name_key(one.actor) == name_key(call.actor)]
+    if own and own[0].data.get("digest") == digest:
         return True
-    latest = call.memory.index.find("update", days=today, newest=True, limit=1)
-    marks = as_list(latest[0].data.get("applied")) if latest else []
+    marks = as_list(updates[0].data.get("applied")) if updates else []
     return all(f"hook {update_digest(block)}" in marks for block in blocks)
 
 
@@ -9742,7 +9716,7 @@ def apply_once(call: Call, blocks: list[Data], again: bool, dry_run: bool) -> Fi
         return apply_update(call, update, marks, again, dry_run)
 
 
-@operation(
+@Operation(
     "finalize",
     WRITES,
     show_finalized,
@@ -11416,7 +11390,6 @@ class Import:
         self.spool = spool
         self.added = self.known = 0
         index = call.memory.index
-        self.day_files = index.day_files()
         self.forgotten = index.forgotten()
         self.last_task = last_number(index, "task")
         self.redacted = {str(line) for entry in index.find("redaction") for line in as_list(entry.data.get("lines"))}
@@ -11425,8 +11398,9 @@ class Import:
         self.summaries = [summary for summary in spool.summaries if summary.version not in known_summaries]
         self.candidates = self.new_candidates() if spool.rules else []
 
-    def is_there(self, old: Entry | None, entry: Entry) -> bool:
+    def is_there(self, entry: Entry) -> bool:
         """Not if it came with a write that was taken back, unless it was redacted or would come back crossed out."""
+        old = self.call.memory.index.get(entry.id)
         if old is None:
             return False
         return old.redacted or self.forgotten.isdisjoint(old.writes) or entry.is_among(self.forgotten)
@@ -11445,12 +11419,12 @@ class Import:
         for id, rule in {rule_identity(rule): rule for rule in self.spool.rules}.items():
             entry = proposal_entry(rule)
             entry.id = id
-            if id not in taken and not self.is_there(memory.index.get(id), entry):
+            if id not in taken and not self.is_there(entry):
                 entries.append(self.marked(entry))
         return entries
 
     def identified(self, day: str, rows: list[SpoolRow], start: int) -> list[Entry]:
-        """A day's rows as entries, but for those whose id is in the store. One without is known by what it says."""
+        """A day's rows as entries. One that has no id is known by what it says."""
         offset = parse_time(day, "0:00")[-6:]
         entries = []
         for position, (_, id, clock, kind, fields, text) in enumerate(rows, start):
@@ -11459,9 +11433,7 @@ class Import:
             if id == NO_ID:
                 entry.id = fingerprint(day, kind, text)
             entries.append(entry)
-        index = self.call.memory.index
-        pairs = zip(numbered(entries), rows)
-        return [entry for entry, row in pairs if row[1] == NO_ID or not self.is_there(index.get(entry.id), entry)]
+        return numbered(entries)
 
     def survives_redaction(self, entry: Entry) -> bool:
         """Take out the lines that were redacted on its day. Returns whether any other is left."""
@@ -11475,8 +11447,8 @@ class Import:
         return entry.text != REDACTED
 
     def new_entries(self, day: str, rows: list[SpoolRow]) -> list[Entry]:
-        old = {entry.id: entry for entry in read_day(day, self.day_files.get(day, ()), (), self.forgotten)[0]}
-        new = (entry for entry in self.identified(day, rows, len(old)) if not self.is_there(old.get(entry.id), entry))
+        entries = self.identified(day, rows, len(self.call.memory.index.find(days=(day, day))))
+        new = (entry for entry in entries if not self.is_there(entry))
         return [self.marked(entry) for entry in new if self.survives_redaction(entry)]
 
     def new_days(self) -> Iterator[tuple[str, str]]:
@@ -11593,7 +11565,7 @@ def import_source(call: Call, fill: Callable[[Spool], None], dry_run: bool) -> I
     return result
 
 
-@operation(
+@Operation(
     "import",
     LOCAL,
     show_import,
@@ -11771,7 +11743,7 @@ def exported_summaries(memory: Memory, first: str, last: str) -> list[Summary]:
     return [summary for summary in written if first <= summary.span[:10] <= last and summary.version not in unsafe]
 
 
-@operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
+@Operation("export", READS, "", Param("--since", "the first day"), Param("--until", "the last day"))
 def export(call: Call, since: str = FIRST_DAY, until: str = LAST_DAY) -> Data:
     """Every entry, summary and approved rule, as JSON Lines that import reads."""
     first, last = call.day(since), call.day(until)
@@ -12140,7 +12112,7 @@ def build_page(call: Call, tags: Sequence[str] = (), most_bytes: int = UNLIMITED
     return Page([*warnings, *rules, *opening, *notes, *heading, *history.shown[::-1], *closing], constraints, spine)
 
 
-@operation(
+@Operation(
     "hello",
     READS,
     lambda call, data: str(data["text"]),
@@ -12194,7 +12166,7 @@ def show_pack(call: Call, data: object) -> str:
     return f"```vem_pack v1\n{body}\n```"
 
 
-@operation("pack", READS, show_pack, Param("--full", "leave nothing out", "flag"), TAGS)
+@Operation("pack", READS, show_pack, Param("--full", "leave nothing out", "flag"), TAGS)
 def pack(call: Call, full: bool = False, tags: Sequence[str] = ()) -> Data:
     """The memory as a vem_pack block, to put in any model's prompt."""
     index = call.memory.index
@@ -12867,10 +12839,10 @@ def rules_page(call: Call, most_bytes: int) -> Page:
 
 
 def summing_up(call: Call, room: int) -> tuple[list[str], list[str]]:
-    """For a reminder: the sources of a few due lines, and the command that records their summaries."""
-    from itertools import islice
-
-    lines = list(islice(own_due_lines(call.memory, build_spine(call.memory)), REMINDED_LINES))
+    """For a reminder: the sources of a few due lines, and the command that records their summaries. The agent is
+    not asked for lines that are made only of imports."""
+    own = [line for line in due_lines(call.memory) if call.memory.index.has_own_entries(line["first"], line["last"])]
+    lines = own[:REMINDED_LINES]
     if not lines:
         return [], []
     form = roll_form(call, [{"range": line_range(line), "version": line["version"]} for line in lines])
@@ -13611,7 +13583,7 @@ INSTALL_PARAMS = (
 )
 
 
-@operation("install", LOCAL, show_install, *INSTALL_PARAMS)
+@Operation("install", LOCAL, show_install, *INSTALL_PARAMS)
 def install(call: Call, host: str = "claude", dry_run: bool = False, **flags: bool) -> Installed:
     """Add vardemem's hooks to a host's settings."""
     host = host_name(host)
@@ -13631,7 +13603,7 @@ def install(call: Call, host: str = "claude", dry_run: bool = False, **flags: bo
     return result
 
 
-@operation("uninstall", LOCAL, show_install, *INSTALL_PARAMS)
+@Operation("uninstall", LOCAL, show_install, *INSTALL_PARAMS)
 def uninstall(call: Call, host: str = "claude", dry_run: bool = False, **flags: bool) -> Installed:
     """Take out what install added. The memory stays."""
     installation = Installation(call, choose(host_name(host), INSTALLABLE, "host"), flags.get("global", False))
@@ -13807,7 +13779,7 @@ def show_findings(call: Call, result: Findings) -> str:
     return "\n".join(f"{'ok' if one['ok'] else 'PROBLEM':<9}{one_line(one['text'])}" for one in result["findings"])
 
 
-@operation("doctor", LOCAL, show_findings)
+@Operation("doctor", LOCAL, show_findings)
 def doctor(call: Call) -> Findings:
     """Say which store is in use and why, and check it and the hooks."""
     findings: list[Finding] = []
@@ -13909,7 +13881,7 @@ def try_contract(run: Run) -> Trial:
         yield f"a helper's bad result is rejected: {reason}", reason in refusal_of(judge, job, output)
 
 
-@operation("selftest", LOCAL, show_findings)
+@Operation("selftest", LOCAL, show_findings)
 def selftest(call: Call) -> Findings:
     """Try the spine, the journal, search, updates and the checks on helpers. Your own memory is not touched."""
     import tempfile
@@ -14150,7 +14122,7 @@ class McpServer:
                 print(json.dumps(reply, separators=(",", ":")), flush=True)
 
 
-@operation("mcp", LOCAL, "", Param("--host", "the client's name, if it does not give one"))
+@Operation("mcp", LOCAL, "", Param("--host", "the client's name, if it does not give one"))
 def serve_mcp(call: Call, host: str = "") -> dict[str, bool]:
     """Offer the everyday commands as MCP tools, on standard input and output."""
     call.host = host or call.host
@@ -15017,7 +14989,7 @@ def http_handler(gate: Gate, main_thread: MainThread) -> Any:
     return Handler
 
 
-@operation("serve", LOCAL, "", Param("--port", "the port (default: a free one)", "int"))
+@Operation("serve", LOCAL, "", Param("--port", "the port (default: a free one)", "int"))
 def serve_http(call: Call, port: int = 0) -> NoReturn:
     """Offer the everyday commands as JSON over HTTP on 127.0.0.1, with a page for reviewing rules and summaries."""
     import threading
@@ -15320,7 +15292,7 @@ def parse_arguments(one: Operation, arguments: list[str]) -> Data:
 
 
 def standard_input() -> str:
-    text = decode_input(sys.stdin.buffer.read(INPUT_LIMIT + 1) if sys.stdin else b"", "Standard input")
+    text = read_input(STANDARD_INPUT, "Standard input") if sys.stdin else ""
     if text.count("\r\n") == text.count("\n"):  # it comes from Windows
         text = text.replace("\r\n", "\n")
     return text.removesuffix("\n")
