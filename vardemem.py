@@ -2088,7 +2088,8 @@ class Store:
         self.rule_copies = join_path(self.private, "copied-rules")  # not with the others, which a sandbox can write
         self.is_synced = self.settings["sync"] == "on" and not self.shared
         self.has_file_per_write = self.shared or self.is_synced  # so that git or a sync never sees a file change
-        self.local = Local(join_path(data_home, "local", name) if self.is_synced else root + "/local")
+        self.synced_local = Local(join_path(data_home, "local", name))  # outside the folder that is synced
+        self.local = self.synced_local if self.is_synced else Local(root + "/local")
         self.hook_state = Local(self.private + "/local") if self.shared else self.local
         self.personal_root = join_path(data_home, PERSONAL)
         self.is_personal = real_path(root) == real_path(self.personal_root)
@@ -3292,7 +3293,7 @@ class Loader:
         task = folded.task
         numbering = (folded.claim, folded.claimed, folded.claim)
         standing = (is_open(task), task_rank(task), task.get("status"))
-        row = (key, folded.kind, *numbering, *standing, text_key(task.get("title", "")), json.dumps(task))
+        row = (key, folded.kind, *numbering, *standing, text_key(task_title(task)), json.dumps(task))
         self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         references = [(key, name, other) for name in REFERENCE_FIELDS for other in as_list(task.get(name))]
         self.db.executemany("INSERT OR IGNORE INTO task_references VALUES (?, ?, ?)", references)
@@ -8104,15 +8105,21 @@ def point_out_resemblance(call: Call, entry: Entry) -> None:
 
 
 def point_out_repeat(call: Call, entry: Entry) -> None:
-    """Of a note that its day already has. Only that day's files are read, since the index would slow `add`."""
+    """Of a note that its day already has. The index would slow `add` by a third, so it is asked only if the earlier
+    note may have been crossed out or replaced."""
     store = call.store
     paths = (
         files_of_day(store.root, entry.day) if store.has_file_per_write else [f"{store.root}/{day_file(entry.day)}.md"]
     )
     body = "\n".join(["", *map(quote_line, entry.text.split("\n")), CLOSER])
-    pieces = "\n".join(map(read_optional, paths)).split(body)
+    content = "\n".join(map(read_optional, paths))
+    pieces = content.split(body)
     ids = [after[:12] for before, after in zip(pieces, pieces[1:]) if before.rpartition("\n")[2].startswith("###")]
-    if earlier := [id for id in ids if id != entry.id]:
+    earlier = [id for id in ids if id != entry.id]
+    if earlier and (entry.day != call.today or "forgets:" in content or "supersedes:" in content):
+        standing = call.memory.index.find(*DIARY_TYPES, days=(entry.day, entry.day), standing=True)
+        earlier = [one.id for one in standing if one.id in earlier]
+    if earlier:
         call.notify(f"It repeats {earlier[0]} of the same day. If that was a mistake: {call.command} forget {entry.id}")
 
 
@@ -8786,6 +8793,11 @@ def own_folders(store: Store) -> list[str]:
     return unique([store.root, store.private, store.writes])
 
 
+def own_locals(store: Store) -> list[Local]:
+    """Those of the store, and of the private one behind it, whether or not that is synced."""
+    return [store.local, store.hook_state, store.synced_local]
+
+
 def own_files(store: Store) -> list[str]:
     return [join_path(top, name) for top in own_folders(store) for name in markdown_files(top)]
 
@@ -8809,7 +8821,7 @@ def places_with(store: Store, wording: Wording) -> Iterator[str]:
 def refused_folders(call: Call) -> list[str]:
     """Where refused replies are saved: in a store, or outside when there is none yet or a sandbox is in the way."""
     store = call.store
-    in_stores = [store.local.folder + "/refused", store.hook_state.folder + "/refused"]
+    in_stores = [local.folder + "/refused" for local in own_locals(store)]
     return unique([*in_stores, store.writes + "/refused", call.data_home + "/refused"])
 
 
@@ -8819,15 +8831,12 @@ def purge_local(call: Call, wording: Wording) -> None:
         for path in (join_path(folder, name) for name in list_folder(folder)):
             if wording.is_in(read_text(path)):
                 remove_file(path)
-    hook_state = call.store.hook_state
-    for name in hook_state.names("sessions"):
-        hook_state.save(name, {"title": "", "commits": {}, "replies": []})
-    for name in [*hook_state.names("pages"), *hook_state.names("told")]:
-        if name.endswith(".json"):
-            hook_state.delete(name)
     call.memory.close()
-    for local in (call.store.local, hook_state):
-        for name in (OPEN_TITLES, STAND_INS, REFUSALS, INDEX_NAME, INDEX_NAME + "-journal"):
+    for local in own_locals(call.store):
+        for name in local.names("sessions"):
+            local.save(name, {"title": "", "commits": {}, "replies": []})
+        pages = [name for name in local.names("pages") + local.names("told") if name.endswith(".json")]
+        for name in (*pages, OPEN_TITLES, STAND_INS, REFUSALS, INDEX_NAME, INDEX_NAME + "-journal"):
             local.delete(name)
 
 

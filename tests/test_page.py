@@ -197,6 +197,20 @@ def test_the_same_note_twice_in_a_day_is_told(world, shared):
     assert f"It repeats {first}" in world.do("add", text="Deployed\nAll went well")["notices"][0]
 
 
+@pytest.mark.parametrize("date", [days_ago(0), days_ago(3)])
+@pytest.mark.parametrize("way", ["forgotten", "superseded", "imported and taken back"])
+def test_a_note_does_not_repeat_one_that_no_longer_counts(world, date, way):
+    if way == "forgotten":
+        world.do("forget", range=world.add("Deployed", date=date))
+    elif way == "superseded":
+        world.add("Rolled back", supersedes=world.add("Deployed", date=date))
+    else:
+        world.do("forget", range=world.load([{"date": date, "text": "Deployed"}])["id"])
+    again = world.do("add", text="Deployed", date=date)
+    assert "notices" not in again
+    assert f"It repeats {again['id']}" in world.do("add", text="Deployed", date=date)["notices"][0]
+
+
 def test_doctor_says_what_the_page_costs(world):
     world.diary(100)
     page = world.cli("hello").stdout

@@ -125,8 +125,11 @@ def test_a_summary_of_another_day_with_the_words_is_named(world):
     assert str(path) in told
 
 
+@pytest.mark.parametrize("sync", ["off", "on"])
 @pytest.mark.parametrize("carried_by", ["copying", "importing"])
-def test_the_private_store_behind_a_shared_one_loses_the_words_too(world, carried_by):
+def test_the_private_store_behind_a_shared_one_loses_the_words_too(world, carried_by, sync):
+    world.do("config", name="sync", value=sync)
+    refuse(world, block(changelog_append=PRIVATE, tasks=[{"id": "TASK-009"}]))
     id = world.add(PRIVATE)
     world.do("roll", range=days_ago(0), text=PRIVATE)
     private, records = world.store, list(world.do("export")["records"])

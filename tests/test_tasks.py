@@ -286,3 +286,10 @@ def test_an_empty_value_clears_a_field(world, flag, value, field):
     assert field in world.do("task add", title="Ship", **{flag: value})
     world.cli("task", "update", "2", "--" + flag.replace("_", "-"), "")
     assert world.do("task show", id="2").get(field, []) == []
+
+
+def test_a_cycle_is_found_by_its_name_after_the_update_that_made_it(world):
+    world.do("finalize", reply=block(new_cycles=["Spring", "Summer"]))
+    assert world.do("task add", title="Ship", cycle="summer")["cycle_id"] == "CYCLE-002"
+    with pytest.raises(vardemem.Refusal, match="no cycle"):
+        world.do("task add", title="Rest", cycle=".")
