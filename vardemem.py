@@ -2052,7 +2052,7 @@ class Local:
 
     def delete_old(self, subfolder: str, days: int) -> None:
         for name in self.names(subfolder):
-            if os.path.getmtime(self.path(name)) < time.time() - days * 86400:
+            if os.path.getmtime(join_path(self.folder, name)) < time.time() - days * 86400:
                 self.delete(name)
 
 
@@ -3385,13 +3385,14 @@ class IndexFile:
         self.deadline = deadline
         known = self.folder_stamps()
         scan = scan_store(self.store)
-        if hash_folders(scan) == known:
+        stamps = hash_folders(scan)
+        if stamps == known:
             return
         self.db.execute("BEGIN IMMEDIATE")
         if self.folder_stamps() != known:  # another process has been here since, perhaps with newer files
             known = self.folder_stamps()
             scan = scan_store(self.store)
-        stamps = hash_folders(scan)
+            stamps = hash_folders(scan)
         changed = {folder: scan.get(folder, {}) for folder, _ in stamps.items() ^ known.items()}
         self.complete = Loader(self.db, self.store).load(changed, deadline, self.progress)
         if not self.complete:
@@ -5658,9 +5659,10 @@ TASK_STATES = {"open": "open = 1", "kept": f"NOT ({IS_DELETED})", "deleted": IS_
 def load_tasks(index: Index, condition: str, *values: object) -> list[Task]:
     """Tasks as they are stored: with their key, and keys for references."""
     rows = index.rows(f"SELECT key, kind, number, fields FROM tasks WHERE {condition}", *values)
+    stored = json.loads("[" + ",".join(fields for *_, fields in rows) + "]")  # 3 ms less for 1,000 than one by one
     tasks: list[Any] = []
-    for key, kind, number, fields in rows:
-        tasks.append({"id": task_label(kind, number), **json.loads(fields), "key": key, "kind": kind})
+    for (key, kind, number, _), fields in zip(rows, stored):
+        tasks.append({"id": task_label(kind, number), **fields, "key": key, "kind": kind})
     return tasks
 
 
@@ -15276,7 +15278,7 @@ def refuse_unknown_flags(one: Operation, words: list[str]) -> None:
             raise Misuse(f"{one.name} has no flag {clip(flag[1], 60)}. {flag_advice(one, flag[1])}")
 
 
-def parse_with_flags(one: Operation, arguments: list[str]) -> Data:
+def parse_with_argparse(one: Operation, arguments: list[str]) -> Data:
     parser = build_parser(one)
     namespace, rest = parser.parse_known_args(arguments)
     given = vars(namespace)
@@ -15293,11 +15295,38 @@ def parse_with_flags(one: Operation, arguments: list[str]) -> Data:
     return {**given, name: " ".join([*as_list(given.get(name)), *words])}
 
 
+def pair_flags(arguments: list[str], flags: Mapping[str, Param]) -> Iterator[tuple[str, str]]:
+    """Each argument as a flag and its value. A text has no flag, and a value that is missing is `--`."""
+    words = iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in flags or (equals and flags[flag].kind == "flag"):
+            yield "", word
+        elif equals or flags[flag].kind == "flag":
+            yield flag, value
+        else:
+            yield flag, next(words, "--")
+
+
 def parse_arguments(one: Operation, arguments: list[str]) -> Data:
-    positional = [param.name for param in one.params if not param.flags]
-    if len(arguments) > len(positional) or any(word.startswith("-") and word != "-" for word in arguments):
-        return parse_with_flags(one, arguments)
-    return dict(zip(positional, arguments))  # argparse would add a tenth to a plain `add` or `hello`
+    """Loading argparse would add a tenth to `add`, so it gets only what is not plain: help, a mistake, a flag that is
+    repeated, or a value that starts with a dash."""
+    params = [*one.params, *one.besides_own(COMMON_PARAMS)]
+    flags = {flag: param for param in params for flag in param.flags}
+    positional = (param for param in params if not param.flags)
+    given: Data = {}
+    for flag, value in pair_flags(arguments, flags):
+        param = flags[flag] if flag else next(positional, None)
+        if not param or param.name in given or (value.startswith("-") and value != "-"):
+            return parse_with_argparse(one, arguments)
+        given[param.name] = as_argparse_gives(param, value)
+    return given
+
+
+def as_argparse_gives(param: Param, value: str) -> object:
+    if param.kind == "flag":
+        return True
+    return [value] if param.flags and param.kind in ("list", "items") else value
 
 
 def standard_input() -> str:

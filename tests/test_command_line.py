@@ -1,5 +1,6 @@
 """Arguments, encodings, exit statuses and pipes."""
 
+import random
 import re
 import signal
 import subprocess
@@ -78,7 +79,12 @@ def test_a_closed_pipe_and_ctrl_c_end_cleanly(world):
 
 
 @pytest.mark.parametrize(
-    "arguments, unwanted", [(["add", "x"], {"sqlite3"}), (["hello"], set()), (["hook", "start"], {"argparse"})]
+    "arguments, unwanted",
+    [
+        (["add", "x", "--tags", "a", "--json"], {"sqlite3", "argparse"}),
+        (["hello"], set()),
+        (["hook", "start"], {"argparse"}),
+    ],
 )
 def test_everyday_commands_import_nothing_heavy(world, arguments, unwanted):
     world.add("Makes the store")
@@ -163,3 +169,27 @@ def test_what_a_model_would_guess_works(world, typed, shown):
 def test_any_other_guess_is_answered_with_what_was_meant_and_writes_nothing(world, typed, advice):
     assert advice in world.cli(*typed.split(), status=2).stderr
     assert not world.store.exists()
+
+
+@pytest.mark.parametrize("name", vardemem.OPERATIONS)
+def test_plain_arguments_mean_the_same_without_argparse(name):
+    one, chance = vardemem.OPERATIONS[name], random.Random(name)
+    params = [*one.params, *one.besides_own(vardemem.COMMON_PARAMS)]
+    flags = [flag for param in params for flag in param.flags]
+    values = ["a", "a b", "a=b", "-", "", "-1", "- a", "--no-pin"]
+    compared = 0
+    for _ in range(25):
+        arguments = ["x" for param in params if not param.flags]
+        arguments += [word for param in params if param.flags and param.required for word in (param.flags[0], "y")]
+        for flag in chance.choices(flags, k=chance.randint(1, 2)):
+            value = chance.choice(values)
+            arguments += chance.choice([[flag], [flag, value], [f"{flag}={value}"]])
+        try:
+            expected = vardemem.parse_with_argparse(one, arguments)
+        except vardemem.Misuse:
+            with pytest.raises(vardemem.Misuse):
+                vardemem.parse_arguments(one, arguments)
+        else:
+            assert vardemem.parse_arguments(one, arguments) == expected, arguments
+            compared += 1
+    assert compared
