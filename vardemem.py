@@ -834,7 +834,7 @@ class SecretPlace(Record):
     in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
 
 
-LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token
+LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token, and has a sign such as - in it
 VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
 ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
     r"""["'*`\]]{0,3}(?:[ \t]{0,20}(?::[ \w]{1,12} =(?= )|:=|=>|[:=|])(?:\*\* )?"""
@@ -868,7 +868,9 @@ SECRET_PLACES = (
     ),
     SecretPlace("private key", "private-lines", rf"(?m)Private-Lines: \d+({KEY_LINES}(?:\s+[\w+/]{{2,15}}=*$)?)", bool),
     # Tokens that announce themselves: by a known prefix, or by any short prefix before a long random tail.
-    SecretPlace("token", LONG_WORD, rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token),
+    SecretPlace(
+        "token", LONG_WORD + " aiza dapi", rf"(?<![\w-])(?=((?:{VENDOR_PREFIX})[\w-]{{16,}}))", looks_like_token
+    ),
     SecretPlace(
         "token",
         LONG_WORD,
@@ -956,7 +958,7 @@ def places_to_check(text: str) -> list[SecretPlace]:
     lower = text.lower()
     words = text.split()
     hints = {hint for hint in SECRET_HINTS if hint in lower}
-    if max(map(len, words), default=0) >= 19:
+    if any(len(word) >= 19 and not word.isalnum() for word in words):
         hints.add(LONG_WORD)
     if not hints:
         return []
