@@ -950,6 +950,7 @@ SECRET_PLACES = (
     ),
 )
 SECRET_HINTS = {hint for place in SECRET_PLACES for hint in place.hints.split()}
+LONG_TEXT = 20_000  # characters; looking at each word of a longer one would take more time than it saves
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
@@ -963,7 +964,7 @@ def places_to_check(text: str) -> list[SecretPlace]:
     if not hints:
         return []
     places = [place for place in SECRET_PLACES if hints.intersection(place.hints.split())]
-    if any(map(may_look_random, set(words))):
+    if len(text) > LONG_TEXT or any(map(may_look_random, words)):
         return places
     return [place for place in places if place.test not in RANDOMNESS_TESTS]
 

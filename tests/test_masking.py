@@ -172,6 +172,11 @@ def test_a_readable_name_beside_a_secrets_name_is_spared_the_patterns_for_random
     assert [place.pattern for place in places if place.test in vardemem.RANDOMNESS_TESTS] == []
 
 
+def test_a_long_text_is_not_taken_apart_word_by_word(monkeypatch):
+    monkeypatch.setattr(vardemem, "may_look_random", lambda word: pytest.fail("10 MB would take 9 s this way"))
+    assert vardemem.mask("[" + "1," * 20_000 + "] " + TOKEN).endswith("1,] [masked token]")
+
+
 def test_sparing_those_patterns_changes_no_result(monkeypatch):
     chance = random.Random(1)
     parts = "auth worker get Token py Q Summer c0rrect v1 2024 abcdefabcdefabcd ABCD xkqjz Xk é".split()
