@@ -5662,7 +5662,7 @@ TASK_STATES = {"open": "open = 1", "kept": f"NOT ({IS_DELETED})", "deleted": IS_
 def load_tasks(index: Index, condition: str, *values: object) -> list[Task]:
     """Tasks as they are stored: with their key, and keys for references."""
     rows = index.rows(f"SELECT key, kind, number, fields FROM tasks WHERE {condition}", *values)
-    stored = json.loads("[" + ",".join(fields for *_, fields in rows) + "]")  # 3 ms less for 1,000 than one by one
+    stored = json.loads("[" + ",".join(fields for *_, fields in rows) + "]")  # twice as quick as one by one
     tasks: list[Any] = []
     for (key, kind, number, _), fields in zip(rows, stored):
         tasks.append({"id": task_label(kind, number), **fields, "key": key, "kind": kind})
@@ -8113,9 +8113,10 @@ def point_out_repeat(call: Call, entry: Entry) -> None:
     """Of a note that its day already has. The index would slow `add` by a third, so it is asked only if the earlier
     note may have been crossed out or replaced."""
     store = call.store
-    paths = (
-        files_of_day(store.root, entry.day) if store.has_file_per_write else [f"{store.root}/{day_file(entry.day)}.md"]
-    )
+    if store.has_file_per_write:
+        paths = files_of_day(store.root, entry.day)
+    else:
+        paths = [f"{store.root}/{day_file(entry.day)}.md"]
     body = "\n".join(["", *map(quote_line, entry.text.split("\n")), CLOSER])
     content = "\n".join(map(read_optional, paths))
     pieces = content.split(body)
@@ -15237,17 +15238,16 @@ def build_parser(one: Operation) -> argparse.ArgumentParser:
         def error(self, message: str) -> NoReturn:
             raise Misuse(f"{clip(message, 300)}. {QUOTING} See: {self.prog} --help")
 
+    common = one.besides_own(COMMON_PARAMS)
     parser = Parser(
         "vardemem " + one.name,
         description=one.help,
-        epilog="Also: "
-        + ", ".join(param.flags[0] for param in one.besides_own(COMMON_PARAMS))
-        + ". See: vardemem help",
+        epilog="Also: " + ", ".join(param.flags[0] for param in common) + ". See: vardemem help",
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32, width=110),
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    for param in (*one.params, *one.besides_own(COMMON_PARAMS)):
+    for param in (*one.params, *common):
         help = param.help if param in one.params else argparse.SUPPRESS
         if not param.flags:
             parser.add_argument(param.name, help=help, nargs=None if param.required else "?")
