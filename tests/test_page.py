@@ -1,5 +1,6 @@
 """What an agent needs from the page to carry on, and what it is asked to do in return."""
 
+import datetime
 import random
 import re
 
@@ -75,14 +76,18 @@ def test_a_state_says_how_old_it_is_and_how_much_has_happened_since(world):
 
 
 def test_summaries_stand_in_for_the_line_that_they_are_merged_into(world):
-    world.diary(200)
+    last = datetime.date(2026, 12, 28)  # fixed, since the calendar decides which days share a line
+    world.load({"date": str(last - datetime.timedelta(age)), "text": f"Day {age}"} for age in range(200))
     for due in world.do("due")["due"]:
         world.do("roll", text=f"Sum {due['range'][:10]}", **due)
-    merged = [line for line in world.do("read", budget=40)["lines"] if not line["written"] and line["days"] > 4]
-    assert merged
-    assert all(re.fullmatch(r"Sum \S+; Sum .*", line["text"]) for line in merged[1:-1])
-    world.add("Late news", date=merged[1]["first"])
-    assert f"Sum {merged[1]['first']}" not in world.cli("read", "--budget", 40).stdout
+
+    def text_from(first):
+        return next(line["text"] for line in world.do("read", budget=40)["lines"] if line["first"] == first)
+
+    assert text_from("2026-10-31") == "Sum 2026-10-31 (+4 days)"
+    assert text_from("2026-10-23") == "Sum 2026-10-23; Sum 2026-10-27"
+    world.add("Late news", date="2026-10-23")
+    assert text_from("2026-10-23") == "Sum 2026-10-27 (+4 days)"
 
 
 def test_a_stand_in_has_the_headlines_that_set_its_days_apart_and_no_address(world):
