@@ -843,15 +843,26 @@ ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pa
 STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
 FOLLOWING = r"""["'`]? {1,4}["'`]?"""
 CHOSEN = r"(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d)[^\W_]{12}"  # long, and in both cases with a digit
-PASSWORD_NAME = (
-    r"(?:passw(?:or)?d|passphrase|(?<![a-z])(?:pwd|pw|(?<![a-z] )pass(?=.?[:=])|pass(?=:\S))|(?<=_)pass|-pass)"
-)
-PUBLIC_KINDS = "cache|checksum|idempotency|primary|foreign|sort|partition|public|page|host|recv|gpg|kms"
-PUBLIC_NAME = rf"((?:{PUBLIC_KINDS}).?)(?=secret|token|key)."  # such as `cache key`, which is not searched as a name
-SIGNATURE = r"(?<![a-z])(?:sig|signature|sid|sessionid)(?==)"  # in an address or a cookie
-KEY_NAME = rf"(?:{PASSWORD_NAME}|credential|bearer|auth|{SIGNATURE}|(?<!\w:)(?:secret|token|key))s?"
+PASSWORD_NAMES = {  # each as a text spells it, and as a pattern
+    "passw": "passw(?:or)?d",
+    "passphrase": "passphrase",
+    "pw": "(?<![a-z])pwd?",
+    "pass": r"(?<![a-z])(?<![a-z] )pass(?=.?[:=])",
+    "pass:": r"(?<![a-z])pass(?=:\S)",
+    "_pass": "(?<=_)pass",
+    "-pass": "-pass",
+}
+KEY_NAMES = {
+    **PASSWORD_NAMES,
+    **{name: name for name in ("credential", "bearer", "auth")},
+    **{name + "=": f"(?<![a-z]){name}(?==)" for name in ("sig", "signature", "sid", "sessionid")},  # as in a cookie
+    **{name: rf"(?<!\w:){name}" for name in ("secret", "token", "key")},
+}
+PASSWORD_NAME = "<PASSWORD_NAME>"  # in a pattern, these stand for any of those names
+KEY_NAME = "<KEY_NAME>"
+PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms".split()
 NAME_END = r"(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
-NAME_HINTS = "pass pw secret credential bearer auth token key sig= signature= sid= sessionid="
+NAME_HINTS = " ".join(KEY_NAMES)
 VENDOR_PREFIX = (
     r"(?:[sr]k|gh[pousr]|gl[a-z]{2,4}|xox.|xapp|whsec|shp[a-z]{2}|do._v1|npm|hf|\w{0,10}_(?:pat|api))[-_]"
     r"|key-(?=[\da-f]{32}\b)|AIza|GOCSPX-|dapi|\d{8,10}:AA"
@@ -913,7 +924,7 @@ SECRET_PLACES = (
     SecretPlace("password", "password", rf"(?i:password) (?={CHOSEN}){VALUE}", looks_like_password),
     SecretPlace(
         "password",
-        "pass secret",
+        "passw passphrase _pass _secret secret_key",
         r"""(?m)(?:(?:PASSWORD|PASSWD|_PASS|_SECRET|SECRET_KEY)(?:=|: (?=\w{11}))"""
         r"""|(?i:passw(?:or)?d|passphrase|_secret|secret_key)["']? ?[:=] ?["'])"""
         r"""((?:[A-Z]?[a-z]{6,}|\d{6,}))(?=["'\s;]|$)""",
@@ -921,7 +932,7 @@ SECRET_PLACES = (
     ),
     SecretPlace(
         "password",
-        "pass",
+        "passw passphrase",
         r"""(?i:passw(?:or)?d|passphrase)["']? ?[:=] ?["']((?:[a-z]+ ){3,11}[a-z\d]+)["']""",
         is_passphrase,
     ),
@@ -969,6 +980,29 @@ def places_to_check(text: str) -> list[SecretPlace]:
     return [place for place in places if place.test not in RANDOMNESS_TESTS]
 
 
+def any_name(names: Mapping[str, str], lower: str) -> str:
+    """A pattern for those of the names that a text has. With all of them, `add` would take a twentieth longer."""
+    present = [pattern for spelling, pattern in names.items() if spelling in lower]
+    return f"(?:{'|'.join(present) or '(?!)'})"
+
+
+def without_public_names(lower: str) -> str:
+    """Misspell a name such as `cache key`, so that it is not taken for a secret's."""
+    kinds = "|".join(kind for kind in PUBLIC_KINDS if kind in lower)
+    if not kinds:
+        return lower
+    return re.sub(f"((?:{kinds}).?)(?=secret|token|key).", lambda name: name[1] + "x", lower)
+
+
+def values_in(place: SecretPlace, text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of whatever stands in a place."""
+    pattern = place.pattern
+    if place.in_lower_case:
+        pattern = pattern.replace(PASSWORD_NAME, any_name(PASSWORD_NAMES, text))
+        pattern = pattern.replace(KEY_NAME, any_name(KEY_NAMES, text) + "s?")
+    return (match.span(1) for match in re.finditer(pattern, text))
+
+
 def escaped_letter(spelling: str) -> str:
     name = spelling.lstrip("\\")
     if len(name) > 1:
@@ -996,9 +1030,9 @@ def secret_spans(text: str) -> list[tuple[int, int, str]]:
     spans: list[tuple[int, int, str]] = []
     lower = text.replace("İ", "i").lower()  # that letter alone would become two
     if any(place.in_lower_case for place in places):
-        lower = re.sub(PUBLIC_NAME, lambda name: name[1] + "x", lower)
+        lower = without_public_names(lower)
     for place in places:
-        values = (match.span(1) for match in re.finditer(place.pattern, lower if place.in_lower_case else text))
+        values = values_in(place, lower if place.in_lower_case else text)
         spans += [(origins[start], origins[end], place.what) for start, end in values if place.test(text[start:end])]
     joined: list[tuple[int, int, str]] = []
     for start, end, what in sorted(spans, key=lambda span: span[0]):
@@ -1030,7 +1064,7 @@ def mask_all(value: Any, found: dict[str, str], name: str = "") -> Any:
         return {mask(key, found): mask_all(item, found, key) for key, item in value.items()}
     if not isinstance(value, str):
         return value
-    if not is_id(value) and any(hint in name.lower() for hint in NAME_HINTS.split()):
+    if not is_id(value) and any(spelling in name.lower() for spelling in KEY_NAMES):
         label = mask(name) + '="'
         return mask(f'{label}{value}"', found).removeprefix(label).removesuffix('"')
     return mask(value, found)
