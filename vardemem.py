@@ -1195,7 +1195,8 @@ def machine_name() -> str:
         return f"mac {os.stat(os.path.expanduser('~')).st_birthtime}"
     if WINDOWS:
         return "windows"
-    processes = real_path("/proc/self/ns/pid").rpartition("/")[2]  # a container has its own
+    link = "/proc/self/ns/pid"  # a container has its own
+    processes = os.readlink(link) if os.path.islink(link) else "pid"
     if not os.path.exists("/etc/machine-id"):
         return f"{os.uname().nodename} {processes}"
     with open("/etc/machine-id", encoding="utf-8") as file:
@@ -1673,6 +1674,11 @@ def is_inside(path: str, folder: str) -> bool:
     return join_path(path, "").startswith(join_path(folder, ""))
 
 
+def is_same_file(one: str, other: str) -> bool:
+    """Also for folders, and for those that are not there yet."""
+    return one == other or (os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other))
+
+
 def is_writable(folder: str) -> bool:
     """Whether a file can be made in a folder, which need not exist yet."""
     return os.access(next(filter(os.path.exists, parents(folder))), os.W_OK)
@@ -1693,7 +1699,8 @@ def remove_file(path: str) -> None:
 
 def replace_file(path: str, content: str, mode: int = 0o666, sync: bool = True) -> None:
     """Put a whole file in place, so that a reader sees the old one or the new. It keeps the old one's permissions."""
-    path = real_path(path)
+    if os.path.islink(path):
+        path = real_path(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     scratch = f"{path}.{new_id()}.tmp"
     try:
@@ -2129,7 +2136,7 @@ class Store:
         self.local = self.synced_local if self.is_synced else Local(root + "/local")
         self.hook_state = Local(self.private + "/local") if self.shared else self.local
         self.personal_root = join_path(data_home, PERSONAL)
-        self.is_personal = real_path(root) == real_path(self.personal_root)
+        self.is_personal = is_same_file(root, self.personal_root)
         self.warning = ""  # why this may not be the store that the user expects, and the remedy
 
     def areas(self) -> dict[str, str]:
@@ -3437,6 +3444,10 @@ class IndexFile:
         self.db.execute("DELETE FROM folders")
         self.db.executemany("INSERT INTO folders VALUES (?, ?)", stamps.items())
         self.db.execute("COMMIT")
+
+    def hold_still(self) -> None:
+        """Answer from one state until it is closed. Other processes' updates wait, so it is only for a short read."""
+        self.db.execute("BEGIN")
 
     def folder_stamps(self) -> dict[str, int]:
         return dict(self.rows("SELECT folder, stamp FROM folders"))
@@ -12169,6 +12180,7 @@ def build_page(call: Call, tags: Sequence[str] = (), most_bytes: int = UNLIMITED
 )
 def hello(call: Call, tags: Sequence[str] = ()) -> Data:
     """The page that starts a session: rules, where the work stands, and the whole history."""
+    call.memory.index.hold_still()
     page = build_page(call, tags)
     note_delivery(call, page.constraints)
     return {"text": "\n".join(page.blocks), "constraints": page.constraints}
@@ -13008,6 +13020,7 @@ class Hook:
 
     def render(self) -> Snapshot:
         call = self.call
+        call.memory.index.hold_still()
         room = PART_BYTES if self.host.is_capped else UNLIMITED
         if self.event == "subagent":
             page, parts = fitted_parts(lambda most: rules_page(call, most), self.part_count, room)
@@ -15087,7 +15100,7 @@ def own_command(call: Call) -> str:
         return f"{shell_word(slashed(sys.executable))} {shell_word(absolute_path(__file__))}"
     on_path = (join_path(folder, "vardemem") for folder in call.environ.get("PATH", "").split(os.pathsep))
     found = next(filter(is_program, on_path), "")
-    return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)
+    return "vardemem" if found and is_same_file(found, script) else shell_word(script)
 
 
 def new_call(folder: str, given: Mapping[str, Any]) -> Call:

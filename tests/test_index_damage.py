@@ -143,3 +143,23 @@ def test_without_full_text_search_recall_says_so_and_selftest_fails(world, monke
         world.found("database")
     assert "Migrated" in world.page()
     assert not world.do("selftest")["ok"]
+
+
+def test_a_page_is_read_from_one_state_while_another_process_updates_the_index(world, index, monkeypatch):
+    """Otherwise the day that has just gone would be taken for damage, and the whole index built again."""
+    expected = world.page()
+    cover = vardemem.cover
+
+    def cover_and_lose_a_day(*arguments):
+        monkeypatch.setattr(vardemem, "cover", cover)
+        next(world.store.glob(f"journal/*/{days_ago(3)}.md")).unlink()
+        other = world.call().memory
+        other.hurry(patience=0.01, deadline=float("inf"))
+        assert other.run(lambda: len(other.index.days().numbers)) == 12  # of 13, with today
+        return cover(*arguments)
+
+    monkeypatch.setattr(vardemem, "cover", cover_and_lose_a_day)
+    call = world.call()
+    assert vardemem.OPERATIONS["hello"].run(call, {})["text"] == expected
+    assert call.memory.index_trouble == []
+    assert "step 3" not in world.page()

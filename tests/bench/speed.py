@@ -24,7 +24,9 @@ ROOT = Path(__file__).resolve().parents[2]
 ERROR = "Error: timeout in the billing worker: read ECONNRESET\n"
 LOG = "12:00:00 INFO worker 7 took a job from the queue\n" * 21_000 + ERROR
 ABOUT_SECRETS = "Moved the API token and the password check into "
-WITH_A_SECRET = "Set the API token to Zx9Qw3Er7Ty1Ui5Op2As8Df4 on staging"
+WITH_A_HASH = "The auth tests pass with the key from 9fceb02d0ae598e95dc970b74767f19372d61af8"
+WITH_A_TOKEN = "Set the API token to Zx9Qw3Er7Ty1Ui5Op2As8Df4 on staging"
+WITH_A_PASSWORD = "Put DB_PASSWORD=Xk3qZT9vLm2p in the settings for staging"
 ADD_EACH = """
 import json, sys, vardemem
 for entry in map(json.loads, open(sys.argv[1])):
@@ -179,8 +181,9 @@ class Bench:
             "add": lambda: (self.note(),),
             "add, about secrets": fixed("add", ABOUT_SECRETS + "the server"),
             "add, about secrets, with a path and a flag": fixed("add", ABOUT_SECRETS + "auth/keys.py", "--tags=auth"),
-            "add, with a secret": fixed("add", WITH_A_SECRET),
-            "add, with a secret and a flag": fixed("add", WITH_A_SECRET, "--tags=auth"),
+            "add, about secrets, with a hash": fixed("add", WITH_A_HASH, "--tags=auth"),
+            "add, with a token": fixed("add", WITH_A_TOKEN, "--tags=auth"),
+            "add, with a password": fixed("add", WITH_A_PASSWORD, "--tags=auth"),
             "add with flags": lambda: (self.note() + ["--tags", "billing"],),
             "add a fact": lambda: (self.note() + ["--type", "fact"],),
             **{f"recall {name}": fixed("recall", query) for name, query in stores.QUERIES.items()},
