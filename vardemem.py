@@ -708,33 +708,52 @@ UNLIKE_A_WORD = (
     r"^(?!(?:at|by|id|in|is|of|on|to)$).?.?$|^[^aeiouy]*$|[^aeiouy]{5}"
     r"|[aeiou]{4}|q(?!u)|j(?![aeiou])|[^aeiounr]x|[jqxz].*[jqxz]"
 )
-TECHNICAL_TERM = (  # names that have digits in them
-    r"(?i)(?-i:(?![A-Z]?[a-z][A-Z]))"
-    r"(?:sha|base|utf|u?int|float|oauth|argon|pbkdf|bcrypt|aes|rsa|ecdsa|ipv|http|tls|varchar|python)\d+(?:id)?"
-    r"|ed25519|x509|md5|b64|[her]s256|k8s|i18n|auth0"
-)
+NUMBERED_TERMS = "sha base utf uint int float oauth argon pbkdf bcrypt aes rsa ecdsa ipv http tls varchar python"
+TECHNICAL_TERMS = {  # names that have digits in them: each as a text spells it, and as a pattern
+    **{term: rf"(?-i:(?![A-Z]?[a-z][A-Z])){term}\d+(?:id)?" for term in NUMBERED_TERMS.split()},
+    **{term: term for term in "ed25519 x509 md5 b64 hs256 es256 rs256 k8s i18n auth0".split()},
+}
 SHORT_PART = (
     r"[a-z\d]{0,4}|[A-Z\d]{0,4}|\d+[A-Za-z]{0,3}|[\da-f]+|[\dA-F]+"  # db, Q1, 1200ms or a hash, between separators
 )
 HEX_OR_UUID = r"(?:[^\W_]{1,14}[-_]){0,4}(?:(?!\d+$)(?:[\da-f]{16,}|[\dA-F]{20,})|\w{8}(?:-[\da-fA-F]{4}){3}-\w{12})"
 MIXED_WORD = r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[^\s._]{8,}"
-PUBLIC_VALUE = (  # random in part, but no secret: a digest, a public key, a placeholder, an address or a path
-    r"(?i:sha\d*|md5|h1|blake\w+)[:=-]|\$(?:2[aby]|argon2\w*|6)\$|AAAA[BCE]|age1|pk_"
-    r"|\[masked|.*xxxxx|(?:[a-z]+|s3)://|arn:"
-    r"|~/|\.\.?/|[A-Z]:\\|/(?:home|Users|tmp|var|etc|run|opt|usr|srv|mnt|root)/|[\w.-]*(?:/[\w.-]+)+\.\w{1,5}$"
+PUBLIC_STARTS = (
+    *("AAAAB", "AAAAC", "AAAAE", "age1", "pk_"),  # of public keys
+    *("$2a$", "$2b$", "$2y$", "$6$", "$argon2$", "$argon2i$", "$argon2d$", "$argon2id$"),  # of hashed passwords
+    *"~/ ./ ../ /home/ /Users/ /tmp/ /var/ /etc/ /run/ /opt/ /usr/ /srv/ /mnt/ /root/ arn: s3:// [masked".split(),
 )
+DIGEST_OR_PATH = r"(?i:sha\d*|md5|h1|blake\w+)[:=-]|[a-z]+://|[A-Z]:\\|[\w.-]*(?:/[\w.-]+)+\.\w{1,5}$"
 PLACEHOLDER = r"(?i)[$<{%\[*]|(.)\1+$|.*(?:passw|change|your|example|redact|\.\.\.|…)|(?:pass|pwd|secret|token)$"
 SETTING_WORD = r"(?i).*(?:ed|ing|al|ion|ly|[ai]ble|ory|ive|[ea]nt)|string|default|unknown|hidden|invalid|prompt"
+
+
+def any_present(patterns: Mapping[str, str], lower: str) -> str:
+    """One pattern from those whose spelling is in a text, or nothing. Compiling only these, and skipping the places
+    that cannot match, saves a tenth of an `add` that has a secret."""
+    return "|".join(pattern for spelling, pattern in patterns.items() if spelling in lower)
+
+
+def replace_technical_terms(value: str, filler: str) -> str:
+    terms = any_present(TECHNICAL_TERMS, value.lower())
+    return re.sub(terms, filler, value, flags=re.IGNORECASE) if terms else value
+
+
+def is_public(value: str) -> bool:
+    """Random in part, but no secret: a public key, a digest, a placeholder, an address or a path."""
+    if value.startswith(PUBLIC_STARTS) or "xxxxx" in value:
+        return True
+    return not value.isalnum() and bool(re.match(DIGEST_OR_PATH, value))
 
 
 def randomness(value: str) -> int:
     """Identifiers, paths and code split into words. A random value splits into scraps, such as Xk, 3, q and ZT.
     This is their number, or 0 if the value is mostly words."""
-    if len(value) < 8 or re.match(PUBLIC_VALUE, value):
+    if len(value) < 8 or is_public(value):
         return 0
     words = scraps = 0
     doubtful = 0  # short parts such as q1, which count only beside a scrap in mixed case
-    for part in re.split(PART_BREAK, re.sub(TECHNICAL_TERM, "_", value[:400])):
+    for part in re.split(PART_BREAK, replace_technical_terms(value[:400], "_")):
         if re.fullmatch(SHORT_PART, part):
             doubtful += bool(re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part))
             continue
@@ -759,7 +778,7 @@ def is_very_random(value: str) -> bool:
 def looks_like_key(value: str) -> bool:
     """Right after a secret's name less will do, and what could be a hash or a UUID is a secret too."""
     if re.fullmatch(HEX_OR_UUID, value):
-        return not re.match(PUBLIC_VALUE, value)
+        return not is_public(value)
     is_mixed = len(value) >= 12 and re.fullmatch(MIXED_WORD, value) and set(value).isdisjoint("(<[")
     return randomness(value) >= (2 if is_mixed else 3)
 
@@ -773,13 +792,11 @@ def looks_like_password(value: str) -> bool:
     """People also choose passwords such as Summer2024! and c0rrect-horse."""
     if looks_like_key(value) or (re.fullmatch(MIXED_WORD, value) and randomness(value)):
         return True
-    if (
-        not 6 <= len(value) <= 100
-        or re.match(PUBLIC_VALUE, value)
-        or re.fullmatch(r"\d+[a-z]+|[a-z]+Password\d|\$[A-Z\d]+", value)
-    ):
+    if not 6 <= len(value) <= 100 or is_public(value):
         return False
-    rest = re.sub(TECHNICAL_TERM, "", value)
+    if re.fullmatch(r"\d+[a-z]+|[a-z]+Password\d|\$[A-Z\d]+", value):  # such as 30days, newPassword2 or $PASS1
+        return False
+    rest = replace_technical_terms(value, "")
     one_word = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d!@#$%^&*?+]+", rest)
     return bool(one_word or re.fullmatch(r"[\w-]*[a-z][013][a-z]{2}[\w-]*", rest))
 
@@ -834,6 +851,12 @@ class SecretPlace(Record):
     in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
 
 
+class Secret(Record):
+    start: int
+    end: int
+    what: str
+
+
 LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token, and has a sign such as - in it
 VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
 ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
@@ -860,6 +883,7 @@ KEY_NAMES = {
 }
 PASSWORD_NAME = "<PASSWORD_NAME>"  # in a pattern, these stand for any of those names
 KEY_NAME = "<KEY_NAME>"
+NOTHING = "(?!)"  # a pattern that never matches
 PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms".split()
 NAME_END = r"(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
 NAME_HINTS = " ".join(KEY_NAMES)
@@ -962,28 +986,36 @@ SECRET_PLACES = (
 )
 SECRET_HINTS = {hint for place in SECRET_PLACES for hint in place.hints.split()}
 LONG_TEXT = 20_000  # characters; looking at each word of a longer one would take more time than it saves
+WORD_EDGES = " \n\"'`"
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
+
+
+def has_random_word(text: str, found: Iterable[Secret] = ()) -> bool:
+    """Whether any word may look random, besides the secrets that were found. One that is only a part of its word
+    may be a part of a longer secret, so that word still counts."""
+    if len(text) > LONG_TEXT:
+        return True
+    rest = text
+    for start, end, _ in found:
+        starts_word = start == 0 or text[start - 1] in WORD_EDGES + "="
+        ends_word = end == len(text) or text[end] in WORD_EDGES
+        if starts_word and ends_word:
+            rest = rest[:start] + " " * (end - start) + rest[end:]
+    return any(map(may_look_random, rest.split()))
 
 
 def places_to_check(text: str) -> list[SecretPlace]:
     """Compiling them all would make `add` a fifth slower."""
     lower = text.lower()
-    words = text.split()
     hints = {hint for hint in SECRET_HINTS if hint in lower}
-    if any(len(word) >= 19 and not word.isalnum() for word in words):
+    if any(len(word) >= 19 and not word.isalnum() for word in text.replace("=", " ").split()):
         hints.add(LONG_WORD)
     if not hints:
         return []
     places = [place for place in SECRET_PLACES if hints.intersection(place.hints.split())]
-    if len(text) > LONG_TEXT or any(map(may_look_random, words)):
+    if has_random_word(text):
         return places
     return [place for place in places if place.test not in RANDOMNESS_TESTS]
-
-
-def any_name(names: Mapping[str, str], lower: str) -> str:
-    """A pattern for those of the names that a text has. With all of them, `add` would take a twentieth longer."""
-    present = [pattern for spelling, pattern in names.items() if spelling in lower]
-    return f"(?:{'|'.join(present) or '(?!)'})"
 
 
 def without_public_names(lower: str) -> str:
@@ -998,8 +1030,8 @@ def values_in(place: SecretPlace, text: str) -> Iterator[tuple[int, int]]:
     """The start and end of whatever stands in a place."""
     pattern = place.pattern
     if place.in_lower_case:
-        pattern = pattern.replace(PASSWORD_NAME, any_name(PASSWORD_NAMES, text))
-        pattern = pattern.replace(KEY_NAME, any_name(KEY_NAMES, text) + "s?")
+        pattern = pattern.replace(PASSWORD_NAME, f"(?:{any_present(PASSWORD_NAMES, text) or NOTHING})")
+        pattern = pattern.replace(KEY_NAME, f"(?:{any_present(KEY_NAMES, text) or NOTHING})s?")
     return (match.span(1) for match in re.finditer(pattern, text))
 
 
@@ -1021,26 +1053,36 @@ def unescaped(text: str) -> tuple[str, Sequence[int]]:
     return "".join(letters), [0, *accumulate(map(len, spellings))]
 
 
-def secret_spans(text: str) -> list[tuple[int, int, str]]:
-    """The start, end and kind of each secret in a text, in order. Those that overlap are joined."""
+def secrets_at(places: list[SecretPlace], text: str) -> list[Secret]:
+    """They may overlap. Once each word that may look random is found, the other places for such words are skipped."""
+    lower = text.replace("İ", "i").lower()  # that letter alone would become two
+    if any(place.in_lower_case for place in places):
+        lower = without_public_names(lower)
+    secrets: list[Secret] = []
+    may_have_more = True
+    for place in places:
+        if place.test in RANDOMNESS_TESTS and not may_have_more:
+            continue
+        values = values_in(place, lower if place.in_lower_case else text)
+        if found := [Secret(start, end, place.what) for start, end in values if place.test(text[start:end])]:
+            secrets += found
+            may_have_more = has_random_word(text, secrets)
+    return secrets
+
+
+def find_secrets(text: str) -> list[Secret]:
+    """In order. Those that overlap are joined."""
     places = places_to_check(text)
     if not places:
         return []
     text, origins = unescaped(text)
-    spans: list[tuple[int, int, str]] = []
-    lower = text.replace("İ", "i").lower()  # that letter alone would become two
-    if any(place.in_lower_case for place in places):
-        lower = without_public_names(lower)
-    for place in places:
-        values = values_in(place, lower if place.in_lower_case else text)
-        spans += [(origins[start], origins[end], place.what) for start, end in values if place.test(text[start:end])]
-    joined: list[tuple[int, int, str]] = []
-    for start, end, what in sorted(spans, key=lambda span: span[0]):
-        if joined and start < joined[-1][1]:
+    joined: list[Secret] = []
+    for start, end, what in sorted(secrets_at(places, text), key=lambda secret: secret.start):
+        if joined and start < joined[-1].end:
             start, earlier_end, what = joined.pop()
             end = max(end, earlier_end)
-        joined.append((start, end, what))
-    return joined
+        joined.append(Secret(start, end, what))
+    return [Secret(origins[start], origins[end], what) for start, end, what in joined]
 
 
 def mask(text: str, found: dict[str, str] | None = None) -> str:
@@ -1048,7 +1090,7 @@ def mask(text: str, found: dict[str, str] | None = None) -> str:
     text = well_formed(text)
     kept = []
     position = 0
-    for start, end, what in secret_spans(text):
+    for start, end, what in find_secrets(text):
         kept += [text[position:start], f"[masked {what}]"]
         position = end
         if found is not None:
@@ -1077,7 +1119,7 @@ def quote_near(text: str, position: int) -> str:
     nearby = text[start : position + 5000]
     spans = [match.span() for match in re.finditer(VALUE, nearby) if looks_like_password(match[0])]
     letters = list(nearby)
-    for first, end in spans + [span[:2] for span in secret_spans(nearby)]:
+    for first, end in spans + [(secret.start, secret.end) for secret in find_secrets(nearby)]:
         letters[first:end] = "*" * (end - first)
     return one_line("".join(letters[max(position - start - 30, 0) : position - start + 20]))
 
@@ -1195,8 +1237,7 @@ def machine_name() -> str:
         return f"mac {os.stat(os.path.expanduser('~')).st_birthtime}"
     if WINDOWS:
         return "windows"
-    link = "/proc/self/ns/pid"  # a container has its own
-    processes = os.readlink(link) if os.path.islink(link) else "pid"
+    processes = real_path("/proc/self/ns/pid").rpartition("/")[2]  # a container has its own
     if not os.path.exists("/etc/machine-id"):
         return f"{os.uname().nodename} {processes}"
     with open("/etc/machine-id", encoding="utf-8") as file:

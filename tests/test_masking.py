@@ -82,6 +82,10 @@ def shows(text, secret):
     return any(secret[start : start + 6] in text for start in range(len(secret) - 5))
 
 
+def masked_plainly(text):
+    return re.sub(r"\[masked [\w ]+]", "[masked]", vardemem.mask(text))
+
+
 def files_showing(world, secret):
     files = [path for path in world.home.rglob("*") if path.is_file() and "vardemem" in str(path.parent)]
     assert files
@@ -156,6 +160,38 @@ def test_a_secret_is_masked_inside_a_json_string():
 @pytest.mark.parametrize("form, secret", ONE_FOR_EACH_PLACE)
 def test_each_place_for_a_secret_is_masked(form, secret):
     assert not shows(vardemem.mask(form.format(secret)), secret)
+    assert not shows(vardemem.mask(json.dumps(form.format(secret))), secret)
+
+
+def test_one_secret_hides_no_other():
+    """Also where both have the same value."""
+    for first, one in ONE_FOR_EACH_PLACE:
+        for second, other in ONE_FOR_EACH_PLACE:
+            masked = vardemem.mask(f"{first.format(one)}\n\nThen, much later:\n{second.format(other)}")
+            assert not shows(masked, one), masked
+            assert not shows(masked, other), masked
+
+
+@pytest.mark.parametrize("value", [TOKEN + "/Ab3=", "x7!" + TOKEN])
+def test_a_secret_that_holds_a_token_is_masked_whole(value):
+    assert masked_plainly(f"secret: {value}") == "secret: [masked]"
+
+
+@pytest.mark.parametrize("start", ["AAAAC3", "age1", "pk_", "$2b$12$", "$argon2id$", "~/", "/run/", "s3://", "xxxxx"])
+def test_a_public_key_a_hashed_password_a_path_or_a_placeholder_is_left_alone(start):
+    text = f"API_KEY={start}Zx9Qw3Er7Ty1Ui5Op2As8Df4"
+    assert vardemem.mask(text) == text
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        *("passwd=", "passphrase=", "pw=", "pwd=", "pass = ", "use pass:", "db_pass is ", "db-pass is ", "credential="),
+        *("bearer=", "auth=", "sig=", "signature=", "sid=", "sessionid=", "secret=", "token=", "api_key="),
+    ],
+)
+def test_each_name_of_a_secret_is_known_with_no_other_beside_it(start):
+    assert masked_plainly(start + "0f3a9c41d7e2b8560f3a9c41d7e2b856") == start + "[masked]"
 
 
 @pytest.mark.parametrize("row", range(len(vardemem.SECRET_PLACES)))

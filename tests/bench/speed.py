@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 ERROR = "Error: timeout in the billing worker: read ECONNRESET\n"
 LOG = "12:00:00 INFO worker 7 took a job from the queue\n" * 21_000 + ERROR
 ABOUT_SECRETS = "Moved the API token and the password check into "
-WITH_A_HASH = "The auth tests pass with the key from 9fceb02d0ae598e95dc970b74767f19372d61af8"
+WITH_A_HASH = "The password and token tests pass since 9fceb02d0ae598e95dc970b74767f19372d61af8"
 WITH_A_TOKEN = "Set the API token to Zx9Qw3Er7Ty1Ui5Op2As8Df4 on staging"
 WITH_A_PASSWORD = "Put DB_PASSWORD=Xk3qZT9vLm2p in the settings for staging"
 ADD_EACH = """
