@@ -730,7 +730,7 @@ SETTING_WORD = r"(?i).*(?:ed|ing|al|ion|ly|[ai]ble|ory|ive|[ea]nt)|string|defaul
 
 def any_present(patterns: Mapping[str, str], lower: str) -> str:
     """One pattern from those whose spelling is in a text, or nothing. Compiling only these, and skipping the places
-    that cannot match, saves a tenth of an `add` that has a secret."""
+    that cannot match, saves up to a tenth of an `add` that has a secret."""
     return "|".join(pattern for spelling, pattern in patterns.items() if spelling in lower)
 
 
