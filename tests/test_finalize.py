@@ -5,6 +5,7 @@ import random
 
 import pytest
 from huge_replies import HUGE_REPLIES
+from marks import seeds
 from support import block
 
 import vardemem
@@ -284,7 +285,7 @@ def random_value(generator, depth=0):
     return items if kind == 2 else {generator.choice(keys): item for item in items}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_any_text_gives_a_whole_update_or_a_refusal(world, seed):
     generator, outcomes = random.Random(seed), set()
     world.do("task add", title="Known")
@@ -319,6 +320,7 @@ def test_any_text_gives_a_whole_update_or_a_refusal(world, seed):
 
 
 @pytest.mark.parametrize("name", HUGE_REPLIES)
+@pytest.mark.long
 def test_a_huge_reply_gets_an_answer(name):
     """How long each takes is measured in bench/replies.py."""
     try:

@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from marks import seeds
 from stand_in import Session
 from support import ROOT, World, block, days_ago
 
@@ -183,7 +184,7 @@ def test_redacted_text_does_not_come_back_with_an_import_that_was_taken_back(wor
     assert world.load([record])["added"] == 0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_after_any_sequence_the_index_is_what_a_new_one_would_be(world, tmp_path, seed):
     chance = random.Random(seed)
     other = world.at(tmp_path / "other").make_repository()

@@ -143,6 +143,7 @@ def test_no_lock_is_held_while_a_helper_runs_and_a_stale_answer_is_dropped(diary
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.long
 def test_an_interrupted_run_keeps_what_it_wrote_and_leaves_no_process(diary, number):
     route(diary, f"time.sleep(99 * (len(open(home + '/runs').readlines()) > 2)); print({GOOD!r})", parallel=1)
     due = len(diary.do("due")["due"])

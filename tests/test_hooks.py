@@ -319,6 +319,7 @@ def test_a_start_that_runs_out_of_time_says_so_and_the_index_is_finished_later(w
     assert "100 days" in world.page()
 
 
+@pytest.mark.long
 def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
     tools = world.home / "Jo O'Neil/my tools"
     tools.mkdir(parents=True)

@@ -92,6 +92,7 @@ def program_with(setup):
 
 
 @pytest.mark.parametrize("surface", ["http", "mcp"])
+@pytest.mark.long
 def test_a_pattern_that_runs_out_of_time_in_a_server_leaves_the_index_unlocked(world, surface):
     for text in ("a" * 40 + "!", "Second", "Third"):
         world.add(text)

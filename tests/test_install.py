@@ -168,6 +168,7 @@ def test_selftest_runs_from_a_lone_copy_and_touches_no_diary(world):
         ('if given.get("version", job.version) != job.version:', "if False:"),
     ],
 )
+@pytest.mark.long
 def test_selftest_fails_when_an_invariant_is_broken(world, sound, broken):
     source, path = SCRIPT.read_text("utf-8"), world.folder / "vardemem.py"
     assert source.count(sound) == 1

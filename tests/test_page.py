@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+from marks import seeds
 from stand_in import Session
 from support import block, days_ago
 
@@ -225,7 +226,7 @@ def test_doctor_says_what_the_page_costs(world):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_any_page_keeps_its_limits_and_has_each_day_in_one_line(world, seed):
     chance = random.Random(seed)
     page_lines = chance.choice([30, 45, 60, 120, 120])

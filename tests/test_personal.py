@@ -207,6 +207,7 @@ def assert_in_step(world, laptop):
     laptop.cli("doctor")
 
 
+@pytest.mark.long
 def test_two_machines_keep_in_step_through_git(world, laptop, tmp_path):
     world.git("init", "-q", "--bare", tmp_path / "memory.git")
     values = {"NAME": world.store.name, "REPOSITORY": tmp_path / "memory.git"}
@@ -218,6 +219,7 @@ def test_two_machines_keep_in_step_through_git(world, laptop, tmp_path):
     assert_in_step(world, laptop)
 
 
+@pytest.mark.long
 def test_two_machines_keep_in_step_through_a_synced_folder(world, laptop):
     def files(machine):
         top = machine.home / "Sync"

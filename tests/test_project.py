@@ -99,6 +99,7 @@ def test_the_manuals_examples_run_and_print_what_it_says(world):
         ("round_trip.py", ["TASK-002 [todo, high]"]),
     ],
 )
+@pytest.mark.long
 def test_the_example_scripts_run_and_touch_no_store(world, script, shown):
     output = world.cli(program=[sys.executable, ROOT / "examples" / script], env={"VARDEMEM_DIR": "typo"}).stdout
     assert [text for text in shown if text not in output] == []

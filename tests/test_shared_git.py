@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 
 import pytest
+from marks import seeds
 from stand_in import Session
 from support import COMMAND, World, block, days_ago
 
@@ -651,7 +652,7 @@ def play_random_history(world, seed):
     pytest.fail(f"some operations never had an effect: {done}")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_random_git_operations_cause_no_conflict_and_lose_no_write(shared, seed):
     for teammate in play_random_history(shared, seed):
         if teammate.missing():

@@ -8,6 +8,7 @@ import sqlite3
 import stat
 
 import pytest
+from marks import seeds
 from support import ROOT, World, days_ago
 
 import vardemem
@@ -250,7 +251,7 @@ def test_a_harmed_index_changes_no_answer(used, harm):
     assert answers(used) == before
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_an_index_kept_up_to_date_answers_as_a_fresh_one_does(world, seed):
     generator, ids = random.Random(seed), [world.add("The first step")]
 

@@ -24,6 +24,7 @@ def release(world):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.long
 def test_all_of_it_opens_and_the_old_hooks_keep_working(world, release, shared):
     def old(*arguments, **options):
         return world.json(*arguments, program=release, **options)
