@@ -69,11 +69,14 @@ if TYPE_CHECKING:
     Data = dict[str, Any]
     Item = TypeVar("Item")
     Function = TypeVar("Function", bound=Callable[..., Mapping[str, object]])
+    ValueTest = Callable[[str], bool]
     Kind = Union[str, tuple[str, ...]]  # a key of KINDS, or the values that are allowed
     Progress = Callable[[str, int, int], None]  # is told what is being done, how many are done, and of how many
 
 VERSION = "0.2.0"
 FORMATS = (1, 2)  # a store stays at 1 until it gains something that a reader of that would call damage
+
+gc.set_threshold(50_000)  # collect garbage less often, also while this file loads; see `launch`
 
 
 # ======================================================================================================================
@@ -847,7 +850,7 @@ class SecretPlace(Record):
     what: str
     hints: str  # a text that has none of these words is spared the pattern
     pattern: str
-    test: Callable[[str], bool]
+    test: ValueTest
     in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
 
 
@@ -990,18 +993,28 @@ WORD_EDGES = " \n\"'`"
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
-def has_random_word(text: str, found: Iterable[Secret] = ()) -> bool:
-    """Whether any word may look random, besides the secrets that were found. One that is only a part of its word
-    may be a part of a longer secret, so that word still counts."""
-    if len(text) > LONG_TEXT:
-        return True
+def without_whole_words(text: str, found: Iterable[Secret]) -> str:
+    """Blank out these secrets. One that is only a part of its word stays, since it may be a part of a longer secret."""
     rest = text
     for start, end, _ in found:
         starts_word = start == 0 or text[start - 1] in WORD_EDGES + "="
         ends_word = end == len(text) or text[end] in WORD_EDGES
         if starts_word and ends_word:
             rest = rest[:start] + " " * (end - start) + rest[end:]
-    return any(map(may_look_random, rest.split()))
+    return rest
+
+
+def tests_to_skip(text: str, found: Iterable[Secret] = ()) -> Collection[ValueTest]:
+    """Those that no word can pass, besides the secrets that were found."""
+    if len(text) > LONG_TEXT:
+        return ()
+    skipped: Collection[ValueTest] = RANDOMNESS_TESTS
+    for word in filter(may_look_random, without_whole_words(text, found).split()):
+        is_hash = not word.strip("0123456789abcdef.,:()")
+        if not is_hash:
+            return ()
+        skipped = (looks_random, is_very_random)
+    return skipped
 
 
 def places_to_check(text: str) -> list[SecretPlace]:
@@ -1012,10 +1025,8 @@ def places_to_check(text: str) -> list[SecretPlace]:
         hints.add(LONG_WORD)
     if not hints:
         return []
-    places = [place for place in SECRET_PLACES if hints.intersection(place.hints.split())]
-    if has_random_word(text):
-        return places
-    return [place for place in places if place.test not in RANDOMNESS_TESTS]
+    skipped = tests_to_skip(text)
+    return [place for place in SECRET_PLACES if hints.intersection(place.hints.split()) and place.test not in skipped]
 
 
 def without_public_names(lower: str) -> str:
@@ -1054,19 +1065,19 @@ def unescaped(text: str) -> tuple[str, Sequence[int]]:
 
 
 def secrets_at(places: list[SecretPlace], text: str) -> list[Secret]:
-    """They may overlap. Once each word that may look random is found, the other places for such words are skipped."""
+    """They may overlap."""
     lower = text.replace("İ", "i").lower()  # that letter alone would become two
     if any(place.in_lower_case for place in places):
         lower = without_public_names(lower)
     secrets: list[Secret] = []
-    may_have_more = True
+    skipped: Collection[ValueTest] = ()
     for place in places:
-        if place.test in RANDOMNESS_TESTS and not may_have_more:
+        if place.test in skipped:
             continue
         values = values_in(place, lower if place.in_lower_case else text)
         if found := [Secret(start, end, place.what) for start, end in values if place.test(text[start:end])]:
             secrets += found
-            may_have_more = has_random_word(text, secrets)
+            skipped = tests_to_skip(text, secrets)
     return secrets
 
 
@@ -15595,7 +15606,6 @@ def main(argv: Sequence[str]) -> int:
 def launch(*command: str) -> NoReturn:
     """Run as a process of our own. Not collecting what is loaded, nor taking it apart at the end, saves a tenth."""
     gc.freeze()
-    gc.set_threshold(50_000)
     if status := main([*command, *sys.argv[1:]]):
         sys.exit(status)
     os._exit(0)  # after a success, every file is closed and the output is flushed

@@ -208,6 +208,11 @@ def test_a_readable_name_beside_a_secrets_name_is_spared_the_patterns_for_random
     assert [place.pattern for place in places if place.test in vardemem.RANDOMNESS_TESTS] == []
 
 
+def test_a_hash_is_spared_the_patterns_that_only_a_random_value_can_pass():
+    places = vardemem.places_to_check("Fixed the token refresh (9fceb02).")
+    assert {place.test for place in places} == {vardemem.looks_like_key}
+
+
 def test_a_long_text_is_not_taken_apart_word_by_word(monkeypatch):
     monkeypatch.setattr(vardemem, "may_look_random", lambda word: pytest.fail("10 MB would take 9 s this way"))
     assert vardemem.mask("[" + "1," * 20_000 + "] " + TOKEN).endswith("1,] [masked token]")
@@ -222,7 +227,7 @@ def test_sparing_those_patterns_changes_no_result(monkeypatch):
         value = "".join(chance.choice(parts) + chance.choice(["", *"-_/.!;"]) for _ in range(chance.randint(1, 6)))
         texts.append(PLACEHOLDER.sub(value, shape))
     masked = list(map(vardemem.mask, texts))
-    monkeypatch.setattr(vardemem, "may_look_random", bool)
+    monkeypatch.setattr(vardemem, "tests_to_skip", lambda text, found=(): ())
     assert list(map(vardemem.mask, texts)) == masked
     assert 0.2 < sum(one != other for one, other in zip(texts, masked)) / len(texts) < 0.8
 
