@@ -1726,11 +1726,6 @@ def is_inside(path: str, folder: str) -> bool:
     return join_path(path, "").startswith(join_path(folder, ""))
 
 
-def is_same_file(one: str, other: str) -> bool:
-    """Also for folders, and for those that are not there yet."""
-    return one == other or (os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other))
-
-
 def is_writable(folder: str) -> bool:
     """Whether a file can be made in a folder, which need not exist yet."""
     return os.access(next(filter(os.path.exists, parents(folder))), os.W_OK)
@@ -1751,8 +1746,7 @@ def remove_file(path: str) -> None:
 
 def replace_file(path: str, content: str, mode: int = 0o666, sync: bool = True) -> None:
     """Put a whole file in place, so that a reader sees the old one or the new. It keeps the old one's permissions."""
-    if os.path.islink(path):
-        path = real_path(path)
+    path = real_path(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     scratch = f"{path}.{new_id()}.tmp"
     try:
@@ -2188,7 +2182,7 @@ class Store:
         self.local = self.synced_local if self.is_synced else Local(root + "/local")
         self.hook_state = Local(self.private + "/local") if self.shared else self.local
         self.personal_root = join_path(data_home, PERSONAL)
-        self.is_personal = is_same_file(root, self.personal_root)
+        self.is_personal = real_path(root) == real_path(self.personal_root)
         self.warning = ""  # why this may not be the store that the user expects, and the remedy
 
     def areas(self) -> dict[str, str]:
@@ -15152,7 +15146,7 @@ def own_command(call: Call) -> str:
         return f"{shell_word(slashed(sys.executable))} {shell_word(absolute_path(__file__))}"
     on_path = (join_path(folder, "vardemem") for folder in call.environ.get("PATH", "").split(os.pathsep))
     found = next(filter(is_program, on_path), "")
-    return "vardemem" if found and is_same_file(found, script) else shell_word(script)
+    return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)
 
 
 def new_call(folder: str, given: Mapping[str, Any]) -> Call:
