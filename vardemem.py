@@ -993,11 +993,18 @@ WORD_EDGES = " \n\"'`"
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
+def ends_with_first_name(text: str) -> bool:
+    """Whether a text ends with NAME=, and nothing earlier could make that a part of a secret."""
+    earlier, _, name = text.lower().rpartition(" ")
+    is_name = name.endswith("=") and name[:-1].replace("_", "").isalpha()
+    return is_name and not any(hint in earlier for hint in SECRET_HINTS)
+
+
 def without_whole_words(text: str, found: Iterable[Secret]) -> str:
     """Blank out these secrets. One that is only a part of its word stays, since it may be a part of a longer secret."""
     rest = text
     for start, end, _ in found:
-        starts_word = start == 0 or text[start - 1] in WORD_EDGES + "="
+        starts_word = start == 0 or text[start - 1] in WORD_EDGES or ends_with_first_name(text[:start])
         ends_word = end == len(text) or text[end] in WORD_EDGES
         if starts_word and ends_word:
             rest = rest[:start] + " " * (end - start) + rest[end:]

@@ -172,7 +172,7 @@ def test_one_secret_hides_no_other():
             assert not shows(masked, other), masked
 
 
-@pytest.mark.parametrize("value", [TOKEN + "/Ab3=", "x7!" + TOKEN])
+@pytest.mark.parametrize("value", [TOKEN + "/Ab3=", "x7!" + TOKEN, "x7Q=" + TOKEN, "monkey=" + TOKEN])
 def test_a_secret_that_holds_a_token_is_masked_whole(value):
     assert masked_plainly(f"secret: {value}") == "secret: [masked]"
 
