@@ -6,8 +6,6 @@ import pytest
 from stand_in import Session
 from support import block, days_ago
 
-import vardemem
-
 
 def files_of(world):
     return [entry.get("files", []) for entry in world.do("show", what="9d..today")["entries"]]
@@ -108,9 +106,3 @@ def test_a_path_in_passing_lists_a_note_that_has_its_own_files_but_does_not_rais
     world.add("Lowered the timeout", date=days_ago(1))
     assert len(world.found(files="lib/a.c")) == 1
     assert world.found("timeout", files="lib/a.c")[0] == "Lowered the timeout"
-
-
-def test_a_file_is_written_through_a_link_to_a_folder_that_is_not_there_yet(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "dotfiles")
-    vardemem.replace_file(str(tmp_path / "link/settings.json"), "{}")
-    assert (tmp_path / "dotfiles/settings.json").read_text() == "{}"

@@ -394,3 +394,9 @@ def test_a_store_of_format_1_opens_whole(world):
 def test_config_prints_each_setting_with_its_value_and_meaning(world):
     assert world.cli("config", "remind", "never").stdout.startswith("remind = never  # in which sessions")
     assert [line.split()[0] for line in world.cli("config").stdout.splitlines()] == list(vardemem.SETTINGS)
+
+
+def test_a_file_is_written_through_a_link_to_a_folder_that_is_not_there_yet(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "dotfiles")
+    vardemem.replace_file(str(tmp_path / "link/settings.json"), "{}")
+    assert (tmp_path / "dotfiles/settings.json").read_text() == "{}"
