@@ -23,7 +23,7 @@ Invariants:
   - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
   - Whatever is shortened says how much is missing, and which command shows the rest.
   - Paths have forward slashes on every system, and are made with `join_path`, `real_path` and their like.
-  - A command imports only what it uses, since start-up is most of its time.
+  - A command imports only what it uses, since start-up is most of its time. Hooks call no operation, and load none.
 
 Sections, each of which uses only those before it:
 
@@ -41,8 +41,8 @@ Sections, each of which uses only those before it:
   Hosts     Transcripts, Hosts, Automatic entries
   Exchange  Markdown sections, Markdown notes, Vem's folder, Git history, Past sessions, Versions of a note,
             Checking records, Import, Sources, Export
-  Agents    Notes, The page, The pack, Sessions, Occasions, The launcher, Hooks, Host settings, Installing, The doctor,
-            The self-test
+  Agents    Notes, The page, The pack, Sessions, Occasions, Bytecode for hooks, The launcher, Hooks, Host settings,
+            Installing, The doctor, The self-test
   Surfaces  Serving, MCP, The review page, HTTP, The environment, The hook command, The command line
 """
 
@@ -60,10 +60,12 @@ import zlib
 TYPE_CHECKING = False  # importing typing would cost every command more than most of them take
 if TYPE_CHECKING:
     import argparse
+    import ast
     import sqlite3
     import subprocess
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
     from concurrent.futures import Future
+    from types import CodeType
     from typing import IO, Any, Literal, NoReturn, TypedDict, TypeVar, Union
 
     Data = dict[str, Any]
@@ -12801,6 +12803,64 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 
 
 # ======================================================================================================================
+# Bytecode for hooks: leaving out what they never run
+# ======================================================================================================================
+
+
+# Hooks run no operation. The operations, and what only they use, are two fifths of this file, and loading them would
+# add about a tenth to a short hook. So the launcher imports this file for hooks through a link of their own, for which
+# Python keeps a separate cache, and we trim that cache. If the file changes, Python compiles all of it again.
+
+HOOK_FOLDER = "/for-hooks"  # beside the launcher
+CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
+
+
+def plain_definitions(module: ast.Module) -> dict[str, ast.stmt]:
+    """The constants, classes and functions of a module, by name. Operations have a decorator, and are left out."""
+    import ast
+
+    definitions: dict[str, ast.stmt] = {}
+    for statement in module.body:
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) and not statement.decorator_list:
+            definitions[statement.name] = statement
+        elif isinstance(statement, ast.Assign):
+            definitions[ast.unparse(statement.targets[0])] = statement
+        elif isinstance(statement, ast.AnnAssign):
+            definitions[ast.unparse(statement.target)] = statement
+    return definitions
+
+
+def code_for_hooks(path: str) -> CodeType:
+    """This file's imports and `if` blocks, the last of which calls `launch`, and all that those lead to by name."""
+    import ast
+
+    module = ast.parse(read_text(path), path)
+    unused = plain_definitions(module)
+    kept: list[ast.stmt] = [one for one in module.body if isinstance(one, (ast.Import, ast.ImportFrom, ast.If))]
+    for statement in kept:  # the list grows until nothing new is named
+        names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        kept += [unused.pop(name) for name in names if name in unused]
+    module.body = sorted(kept, key=lambda statement: statement.lineno)
+    return compile(module, path, "exec", optimize=2)
+
+
+def trim_hook_cache() -> None:
+    """If this hook had to load the operations, spare the next ones that. It takes half a second."""
+    if not (OPERATIONS and os.path.dirname(__file__).endswith(HOOK_FOLDER)):
+        return
+    import importlib.util
+    import marshal
+
+    cache = importlib.util.cache_from_source(__file__)
+    if not is_writable(os.path.dirname(cache)):
+        return
+    with open(cache, "rb") as file:
+        header = file.read(CACHE_HEADER_BYTES)  # before the source, so that it never vouches for older code
+    content = header + marshal.dumps(code_for_hooks(__file__))
+    replace_file(cache, content.decode("utf-8", "surrogateescape"))
+
+
+# ======================================================================================================================
 # The launcher: a command named vardemem that outlives the Python and the file that made it
 # ======================================================================================================================
 
@@ -12808,6 +12868,7 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 LAUNCHER = """#!/bin/sh
 # Written by vardemem. It imports the module, so that Python need not compile it on every run.
 folder={folder}
+[ "$1" = hook ] && folder={for_hooks}
 [ -e "$folder/vardemem.py" ] || folder={spare}
 python={python}
 [ -x "$python" ] || for python in {base} python3 /usr/bin/python3 /usr/local/bin/python3 /opt/homebrew/bin/python3; do
@@ -12830,7 +12891,7 @@ LAUNCH_CODE = (
 
 def launcher_path(call: Call) -> str:
     """The launcher that started this process, or else the one for this file."""
-    folder = os.path.dirname(absolute_path(__file__)).removesuffix("/spare")
+    folder = os.path.dirname(absolute_path(__file__)).removesuffix("/spare").removesuffix(HOOK_FOLDER)
     if not os.path.dirname(folder).endswith("/vardemem/launch"):
         folder = join_path(call.data_home, "launch", checksum(real_path(__file__)))
     return join_path(folder, "vardemem")
@@ -12855,7 +12916,7 @@ def cmd_launcher(paths: dict[str, str], home: str) -> str:
 
 
 def make_launcher(call: Call, even_if_current: bool = False) -> None:
-    """Beside it go a link to this file, and a spare copy for when the link breaks. On Windows a link needs special
+    """Beside it go links to this file, and a spare copy for when they break. On Windows a link needs special
     rights, so there it names this file's folder."""
     path = launcher_path(call)
     folder = os.path.dirname(path)
@@ -12867,13 +12928,16 @@ def make_launcher(call: Call, even_if_current: bool = False) -> None:
 
     make_private_folder(folder)
     if not WINDOWS:
-        with contextlib.suppress(FileExistsError):
-            os.symlink(real_path(__file__), path + ".py")
+        make_private_folder(folder + HOOK_FOLDER)
+        for place, target in ((folder, real_path(__file__)), (folder + HOOK_FOLDER, "../vardemem.py")):
+            with contextlib.suppress(FileExistsError):
+                os.symlink(target, place + "/vardemem.py")
     replace_file(spare, read_exactly(__file__))
     os.utime(spare, ns=(changed, changed))
     source = os.path.dirname(real_path(__file__)) if WINDOWS else folder
     words = {
         "folder": source,
+        "for_hooks": source if WINDOWS else folder + HOOK_FOLDER,
         "spare": folder + "/spare",
         "python": slashed(sys.executable),
         "base": real_path(sys.executable),
@@ -13165,6 +13229,7 @@ class Hook:
         if self.part == 1:
             try:
                 self.offer_command()
+                trim_hook_cache()
             except OSError:  # the page matters more
                 pass
         return self.deliver(self.begin_session)

@@ -5,16 +5,17 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import BYTECODE
+from support import COMMAND
 
 
 def share_bytecode(world):
     """Each test's launcher would otherwise compile the program anew."""
-    shared = Path(BYTECODE, "launcher")
-    shared.mkdir(parents=True, exist_ok=True)
-    for folder in world.home.glob(".local/share/vardemem/launch/*"):
-        if not (folder / "__pycache__").exists():
-            (folder / "__pycache__").symlink_to(shared)
+    for name, pattern in (("launcher", "*"), ("hooks", "*/for-hooks")):
+        shared = Path(COMMAND).with_name(name)
+        shared.mkdir(parents=True, exist_ok=True)
+        for folder in world.home.glob(f".local/share/vardemem/launch/{pattern}"):
+            if not (folder / "__pycache__").exists():
+                (folder / "__pycache__").symlink_to(shared)
 
 
 class Session:

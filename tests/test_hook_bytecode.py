@@ -1,0 +1,109 @@
+"""Installed hooks load less than the whole file. That changes nothing that they do, and they never run old code."""
+
+import builtins
+import dis
+import importlib.util
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from stand_in import Session
+from support import SCRIPT, block
+
+import vardemem
+
+OPERATION_HELP = vardemem.OPERATIONS["hello"].help.encode()
+
+
+def globals_read(code):
+    names = {one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return names.union(*(globals_read(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def test_the_trimmed_code_has_every_name_that_it_reads_and_no_operation():
+    code = vardemem.code_for_hooks(str(SCRIPT))
+    trimmed = {"__name__": "trimmed", "__file__": str(SCRIPT)}
+    exec(code, trimmed)
+    left_out = vars(vardemem).keys() - trimmed.keys() - {name for name in vars(builtins) if name.startswith("__")}
+    assert "run_hook" in trimmed
+    assert trimmed["OPERATIONS"] == {}
+    assert {"hello", "Installation"} <= left_out
+    assert globals_read(code) & left_out == set(), "A hook may not call an operation. Call a plain function from both."
+
+
+@pytest.fixture
+def copy(world):
+    """An installed copy of the program, whose launcher shares no cache with other tests."""
+    path = Path(shutil.copy(SCRIPT, world.home))
+    world.cli("install", program=[sys.executable, path])
+    return path
+
+
+def hook_cache(world):
+    (cache,) = world.home.glob(".local/share/vardemem/launch/*/for-hooks/__pycache__/*.pyc")
+    return cache
+
+
+def test_the_first_start_trims_the_cache_for_hooks_and_commands_keep_the_whole(world, copy):
+    world.add("Planted entry")
+    Session(world).start()
+    assert OPERATION_HELP not in hook_cache(world).read_bytes()
+    trimmed_at = hook_cache(world).stat().st_mtime_ns
+    second = Session(world, "two").start()
+    assert "Planted entry" in second.page
+    second.say(block(changelog_append="From a reply"))
+    second.stop()
+    second.shell("vardemem add 'From the shell'")
+    assert world.texts() == ["Planted entry", "From a reply", "From the shell"]
+    assert hook_cache(world).stat().st_mtime_ns == trimmed_at
+    (launcher,) = world.home.glob(".local/share/vardemem/launch/*/vardemem")
+    assert world.shell(f"{vardemem.shell_word(str(launcher))} hook --help").stdout == world.cli("hook", "--help").stdout
+
+
+@pytest.mark.long
+def test_after_an_upgrade_hooks_run_the_new_code_at_once_and_trim_it_again(world, copy):
+    world.add("Planted entry")
+    Session(world).start()
+    copy.write_text(copy.read_text("utf-8").replace("To keep this memory", "To keep this newer memory"), "utf-8")
+    assert "newer memory" in Session(world, "two").start().page
+    assert OPERATION_HELP not in hook_cache(world).read_bytes()
+    assert "newer memory" in Session(world, "three").start().page
+
+
+def test_a_hook_that_imports_the_file_from_its_own_folder_leaves_that_cache_whole(world):
+    folder = world.home / "clone"
+    shutil.copytree(Path(SCRIPT).parent / "hooks", folder / "hooks")
+    shutil.copy(SCRIPT, folder)
+    world.add("Planted entry")
+    done = world.cli(program=[sys.executable, "-I", folder / "hooks/session_start.py"], input="{}")
+    assert "Planted entry" in done.stdout
+    (cache,) = folder.glob("__pycache__/*.pyc")
+    assert OPERATION_HELP in cache.read_bytes()
+
+
+def test_the_page_comes_where_no_cache_can_be_written(world, copy):
+    world.add("Planted entry")
+    (folder,) = world.home.glob(".local/share/vardemem/launch/*/for-hooks")
+    (folder / "__pycache__").write_text("not a folder")
+    session = Session(world).start()
+    assert "Planted entry" in session.page
+    assert session.told_user == ""
+
+
+def test_a_hook_offers_the_launcher_that_ran_it_even_with_another_data_folder(world):
+    session = Session(world)
+    session.env["XDG_DATA_HOME"] = str(world.home / "elsewhere")
+    session.start()
+    (folder,) = world.home.glob(".local/share/vardemem/launch/*")
+    assert str(folder) in Path(session.env["CLAUDE_ENV_FILE"]).read_text()
+
+
+def test_no_time_is_spent_on_a_cache_that_cannot_be_replaced(tmp_path, monkeypatch):
+    link = tmp_path / "for-hooks/vardemem.py"
+    vardemem.replace_file(importlib.util.cache_from_source(str(link)), "as it was")
+    monkeypatch.setattr(vardemem, "__file__", str(link))
+    monkeypatch.setattr(vardemem, "is_writable", lambda folder: False)
+    monkeypatch.setattr(vardemem, "code_for_hooks", lambda path: pytest.fail("It compiled the code."))
+    vardemem.trim_hook_cache()
