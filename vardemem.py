@@ -12811,7 +12811,7 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 # add about a tenth to a short hook. So the launcher imports this file for hooks through a link of their own, for which
 # Python keeps a separate cache, and we trim that cache. If the file changes, Python compiles all of it again.
 
-HOOK_FOLDER = "/for-hooks"  # beside the launcher
+HOOK_FOLDER = "/for-hooks"  # beside the launcher; hooks/session_start.py makes one too
 CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
 
 
@@ -12852,7 +12852,7 @@ def trim_hook_cache() -> None:
     import marshal
 
     cache = importlib.util.cache_from_source(__file__)
-    if not is_writable(os.path.dirname(cache)):
+    if sys.dont_write_bytecode or not is_writable(os.path.dirname(cache)):
         return
     with open(cache, "rb") as file:
         header = file.read(CACHE_HEADER_BYTES)  # before the source, so that it never vouches for older code
@@ -15215,7 +15215,7 @@ def own_command(call: Call) -> str:
     is_launched = sys.argv[0] == "-c" and sys.flags.isolated
     script = launcher_path(call) if is_launched else absolute_path(sys.argv[0]).removesuffix(".exe")
     if os.path.basename(script) != "vardemem" or not is_program(script):
-        return f"{shell_word(slashed(sys.executable))} {shell_word(absolute_path(__file__))}"
+        return f"{shell_word(slashed(sys.executable))} {shell_word(real_path(__file__))}"
     on_path = (join_path(folder, "vardemem") for folder in call.environ.get("PATH", "").split(os.pathsep))
     found = next(filter(is_program, on_path), "")
     return "vardemem" if found and real_path(found) == real_path(script) else shell_word(script)

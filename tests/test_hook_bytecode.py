@@ -72,14 +72,30 @@ def test_after_an_upgrade_hooks_run_the_new_code_at_once_and_trim_it_again(world
     assert "newer memory" in Session(world, "three").start().page
 
 
-def test_a_hook_that_imports_the_file_from_its_own_folder_leaves_that_cache_whole(world):
-    folder = world.home / "clone"
-    shutil.copytree(Path(SCRIPT).parent / "hooks", folder / "hooks")
+@pytest.fixture
+def plugin(world):
+    folder = world.home / "plugin"
+    shutil.copytree(SCRIPT.parent / "hooks", folder / "hooks")
     shutil.copy(SCRIPT, folder)
     world.add("Planted entry")
-    done = world.cli(program=[sys.executable, "-I", folder / "hooks/session_start.py"], input="{}")
-    assert "Planted entry" in done.stdout
-    (cache,) = folder.glob("__pycache__/*.pyc")
+    return folder
+
+
+def plugin_page(world, plugin):
+    return world.cli(program=[sys.executable, "-I", plugin / "hooks/session_start.py"], input="{}").stdout
+
+
+def test_the_plugins_start_trims_a_cache_of_its_own_and_names_the_real_file(world, plugin):
+    assert f"{plugin}/vardemem.py add" in plugin_page(world, plugin)
+    (cache,) = plugin.glob("__pycache__/for-hooks/__pycache__/*.pyc")
+    assert OPERATION_HELP not in cache.read_bytes()
+    assert "Planted entry" in plugin_page(world, plugin)
+
+
+def test_if_copying_made_a_file_of_the_plugins_link_the_real_file_runs_and_its_cache_stays_whole(world, plugin):
+    vardemem.replace_file(str(plugin / "__pycache__/for-hooks/vardemem.py"), "raise SystemExit('An old copy ran.')")
+    assert "Planted entry" in plugin_page(world, plugin)
+    (cache,) = plugin.glob("__pycache__/*.pyc")
     assert OPERATION_HELP in cache.read_bytes()
 
 

@@ -149,6 +149,16 @@ class Bench:
         self.session = str(self.random.random())
         return self.hook("SessionStart", session_id=self.session)
 
+    def plugin_part(self):
+        """The first, from a copy of the plugin."""
+        plugin = self.folder / "plugin"
+        if not plugin.exists():
+            shutil.copytree(ROOT / "hooks", plugin / "hooks")
+            shutil.copy(ROOT / "vardemem.py", plugin)
+        hooks = json.loads((plugin / "hooks/hooks.json").read_text())["hooks"]["SessionStart"][0]["hooks"]
+        command = hooks[0]["command"].replace("${CLAUDE_PLUGIN_ROOT}", str(plugin))
+        return ["/bin/sh", "-c", command], self.first_part()[1]
+
     def later_part(self):
         self.run(*self.hook("SessionStart"))
         return self.hook("SessionStart", 1)
@@ -168,6 +178,7 @@ class Bench:
         return {
             "hello": fixed("hello"),
             "start hook, first part": self.first_part,
+            "start hook, first part, as a plugin": self.plugin_part,
             "start hook, other parts": self.later_part,
             "prompt hook, idle": self.hint("UserPromptSubmit", prompt="yes, go on"),
             "prompt hook, a question": self.hint("UserPromptSubmit", prompt=stores.QUERIES["a question"]),
