@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import COMMAND
+from support import COMMAND, SCRIPT
 
 
 def share_bytecode(world):
@@ -14,7 +14,7 @@ def share_bytecode(world):
         shared = Path(COMMAND).with_name(name)
         shared.mkdir(parents=True, exist_ok=True)
         for folder in world.home.glob(f".local/share/vardemem/launch/{pattern}"):
-            if not (folder / "__pycache__").exists():
+            if (folder / "vardemem.py").resolve() == SCRIPT and not (folder / "__pycache__").exists():
                 (folder / "__pycache__").symlink_to(shared)
 
 
@@ -24,8 +24,8 @@ class Session:
     def __init__(self, world, id="one", attended=True):
         self.world, self.id, self.transcript = world, id, world.home / f"{id}.jsonl"
         if not (world.folder / ".claude").exists():
-            world.cli("install")
-            share_bytecode(world)
+            world.do("install")
+        share_bytecode(world)
         self.env = {"CLAUDE_CODE_SESSION_ATTENDED": str(int(attended)), "CLAUDE_PROJECT_DIR": str(world.folder)}
         self.env.update(CLAUDE_CODE_SESSION_ID=id, CLAUDE_ENV_FILE=str(world.home / f"{id}.env"))
         self.pid = "$PPID"

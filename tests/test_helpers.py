@@ -78,7 +78,7 @@ def test_good_answers_are_written_with_their_route(diary, answer):
 @pytest.mark.parametrize(
     "code, reason",
     [
-        ("subprocess.Popen(['sleep', '99']); time.sleep(99)", "no answer in 2 s"),
+        pytest.param("subprocess.Popen(['sleep', '99']); time.sleep(99)", "no answer in 2 s", marks=pytest.mark.long),
         ("while True: print('x' * 999)", "printed more than"),
         pytest.param("while True: print('x' * 999, file=sys.stderr)", "no answer in 2 s", marks=pytest.mark.long),
         (f"print({GOOD!r}); sys.exit(3)", "status 3"),
