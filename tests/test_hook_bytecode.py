@@ -1,5 +1,6 @@
 """Installed hooks load less than the whole file. That changes nothing that they do, and they never run old code."""
 
+import ast
 import builtins
 import dis
 import importlib.util
@@ -31,6 +32,15 @@ def test_the_trimmed_code_has_every_name_that_it_reads_and_no_operation():
     assert trimmed["OPERATIONS"] == {}
     assert {"hello", "Installation"} <= left_out
     assert globals_read(code) & left_out == set(), "A hook may not call an operation. Call a plain function from both."
+
+
+def test_no_statement_that_hooks_need_is_dropped_for_having_no_name():
+    """Such as TABLE.update(...), which no definition leads to."""
+    _docstring, *statements = ast.parse(SCRIPT.read_text("utf-8")).body
+    understood = (ast.Import, ast.ImportFrom, ast.If, ast.FunctionDef, ast.ClassDef, ast.AnnAssign)
+    others = [ast.unparse(one) for one in statements if not isinstance(one, understood)]
+    dropped = {text.partition("(")[0] for text in others if not text.partition(" = ")[0].isidentifier()}
+    assert dropped == {"gc.set_threshold", "status_command"}, "Hooks would not run it. Make it a part of a definition."
 
 
 @pytest.fixture
@@ -116,10 +126,12 @@ def test_a_hook_offers_the_launcher_that_ran_it_even_with_another_data_folder(wo
     assert str(folder) in Path(session.env["CLAUDE_ENV_FILE"]).read_text()
 
 
-def test_no_time_is_spent_on_a_cache_that_cannot_be_replaced(tmp_path, monkeypatch):
+@pytest.mark.parametrize("writable, turned_off", [(False, False), (True, True)])
+def test_no_time_is_spent_on_a_cache_that_cannot_be_replaced(tmp_path, monkeypatch, writable, turned_off):
     link = tmp_path / "for-hooks/vardemem.py"
     vardemem.replace_file(importlib.util.cache_from_source(str(link)), "as it was")
     monkeypatch.setattr(vardemem, "__file__", str(link))
-    monkeypatch.setattr(vardemem, "is_writable", lambda folder: False)
+    monkeypatch.setattr(vardemem, "is_writable", lambda folder: writable)
+    monkeypatch.setattr(sys, "dont_write_bytecode", turned_off)
     monkeypatch.setattr(vardemem, "code_for_hooks", lambda path: pytest.fail("It compiled the code."))
     vardemem.trim_hook_cache()
