@@ -23,7 +23,7 @@ Invariants:
   - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
   - Whatever is shortened says how much is missing, and which command shows the rest.
   - Paths have forward slashes on every system, and are made with `join_path`, `real_path` and their like.
-  - A command imports only what it uses, since start-up is most of its time. Hooks call no operation, so need load none.
+  - A command imports only what it uses, since start-up is most of its time. A hook may not call an operation.
 
 Sections, each of which uses only those before it:
 
