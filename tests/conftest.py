@@ -2,11 +2,20 @@ import os
 import shutil
 import time
 
+import in_process
 import pytest
 from support import World
 
 os.environ["TZ"] = "UTC"
 time.tzset()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-process", action="store_true", help="run commands and hooks without starting a process")
+
+
+def pytest_runtest_setup(item):
+    in_process.WANTED = item.config.getoption("in_process") and not item.get_closest_marker("processes")
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +29,8 @@ def new_repository(tmp_path_factory):
     """A git directory with one commit. Copying it is quicker than running git for each test."""
     top = tmp_path_factory.mktemp("new")
     git = World(top / "home", top / "app").make_repository().folder / ".git"
-    for sample in git.glob("hooks/*"):
-        sample.unlink()
+    for unused in ("hooks", "branches", "objects/info", "objects/pack", "refs/tags"):
+        shutil.rmtree(git / unused, ignore_errors=True)
     return git
 
 

@@ -2,20 +2,12 @@
 
 import datetime
 import json
+import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from support import COMMAND, SCRIPT
-
-
-def share_bytecode(world):
-    """Each test's launcher would otherwise compile the program anew."""
-    for name, pattern in (("launcher", "*"), ("hooks", "*/for-hooks")):
-        shared = Path(COMMAND).with_name(name)
-        shared.mkdir(parents=True, exist_ok=True)
-        for folder in world.home.glob(f".local/share/vardemem/launch/{pattern}"):
-            if (folder / "vardemem.py").resolve() == SCRIPT and not (folder / "__pycache__").exists():
-                (folder / "__pycache__").symlink_to(shared)
+import in_process
+from support import SCRIPT
 
 
 class Session:
@@ -25,20 +17,24 @@ class Session:
         self.world, self.id, self.transcript = world, id, world.home / f"{id}.jsonl"
         if not (world.folder / ".claude").exists():
             world.do("install")
-        share_bytecode(world)
         self.env = {"CLAUDE_CODE_SESSION_ATTENDED": str(int(attended)), "CLAUDE_PROJECT_DIR": str(world.folder)}
         self.env.update(CLAUDE_CODE_SESSION_ID=id, CLAUDE_ENV_FILE=str(world.home / f"{id}.env"))
         self.pid = "$PPID"
 
+    def run_hooks(self, commands, payload):
+        launcher = shlex.split(commands[0])[0]
+        if in_process.is_possible() and os.path.realpath(launcher + ".py") == str(SCRIPT):  # and not a copy of it
+            commands = [command.replace("$PPID", str(os.getpid())) for command in commands]
+            argvs = [shlex.split(command.partition(" 2>/dev/null")[0]) for command in commands]
+            env = {**self.world.env, **self.env}
+            return [in_process.run(argv, self.world.folder, env, payload.encode()) for argv in argvs]
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda command: self.world.shell(command, payload, self.env), commands))
+
     def fire(self, event, **payload):
         hooks = json.loads((self.world.folder / ".claude/settings.local.json").read_text())["hooks"][event][-1]["hooks"]
         text = json.dumps({"session_id": self.id, "transcript_path": str(self.transcript), "cwd": "/", **payload})
-        with ThreadPoolExecutor(8) as pool:
-            results = list(
-                pool.map(
-                    lambda hook: self.world.shell(hook["command"].replace("$PPID", self.pid), text, self.env), hooks
-                )
-            )
+        results = self.run_hooks([hook["command"].replace("$PPID", self.pid) for hook in hooks], text)
         assert {done.returncode for done in results} == {0}
         outputs = [json.loads(done.stdout) for done in results if done.stdout]
         self.told_user = "\n".join(output["systemMessage"] for output in outputs if "systemMessage" in output)

@@ -1,5 +1,6 @@
 """What the tests share: a throwaway home and project, and vardemem run in them as a user would run it."""
 
+import contextlib
 import datetime
 import json
 import os
@@ -10,6 +11,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import in_process
 
 import vardemem
 
@@ -60,7 +63,7 @@ def import_twice(world, top):
 
 
 class World:
-    """A user with a home folder, standing in a folder. `do` runs an operation in this process; `cli` starts one."""
+    """A user with a home folder, standing in a folder. `do` runs an operation, and `cli` a command line."""
 
     def __init__(self, home, folder, name="Jo"):
         self.home, self.folder = Path(home), Path(folder)
@@ -90,6 +93,16 @@ class World:
         self.git("add", "-A")
         self.git("commit", "-qm", "Work")
 
+    def share_bytecode(self):
+        """Each test's launcher would otherwise compile the program anew."""
+        for folder in self.home.glob(".local/share/vardemem/launch/*"):
+            for name, place in (("launcher", folder), ("hooks", folder / "for-hooks")):
+                if not (place / "__pycache__").exists() and (place / "vardemem.py").resolve() == SCRIPT:
+                    shared = Path(COMMAND).with_name(name)
+                    shared.mkdir(exist_ok=True)
+                    with contextlib.suppress(FileExistsError):  # hooks start side by side
+                        (place / "__pycache__").symlink_to(shared)
+
     def call(self):
         call = vardemem.Call(
             str(self.folder), str(self.home), self.env, lambda: time.time_ns() // 1000 + self.shift * 10**6
@@ -98,6 +111,7 @@ class World:
         return call
 
     def do(self, operation, /, *, person=False, **given):
+        self.share_bytecode()
         call = self.call()
         call.ask = (lambda question: "y") if person else None
         return vardemem.OPERATIONS[operation].run(call, given)
@@ -149,10 +163,15 @@ class World:
         )
 
     def cli(self, *arguments, input="", status=0, **options):
-        process = self.start(*arguments, **options)
-        out, err = (
-            data.decode() for data in process.communicate(input if isinstance(input, bytes) else input.encode())
-        )
+        self.share_bytecode()
+        data = input if isinstance(input, bytes) else input.encode()
+        if in_process.is_possible() and options.keys() <= {"env"}:
+            env = {**self.env, **(options.get("env") or {})}
+            process = in_process.run([COMMAND, *map(str, arguments)], self.folder, env, data)
+            out, err = process.stdout.decode(), process.stderr.decode()
+        else:
+            process = self.start(*arguments, **options)
+            out, err = map(bytes.decode, process.communicate(data))
         assert "Traceback" not in err, err
         assert process.returncode == status, (process.returncode, out, err)
         return subprocess.CompletedProcess(arguments, status, out, err)
@@ -165,6 +184,7 @@ class World:
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
 
     def shell(self, command, input="", env=None):
+        self.share_bytecode()
         options = {"cwd": self.folder, "env": {**self.env, **(env or {})}, "capture_output": True, "encoding": "utf-8"}
         return subprocess.run(["/bin/sh", "-c", command], input=input, **options)
 

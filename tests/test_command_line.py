@@ -49,6 +49,7 @@ def test_every_command_has_help(world, capsys):
     "env",
     [{"LC_ALL": "C"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "cp1252"}],
 )
+@pytest.mark.processes
 def test_text_makes_the_round_trip_in_any_locale(world, env):
     text = "Độ → 记忆 🎉"
     world.cli("add", text, env=env)

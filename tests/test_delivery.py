@@ -49,6 +49,7 @@ def install_from_environment(world):
     return environment
 
 
+@pytest.mark.long
 def test_after_its_python_is_deleted_the_page_comes_without_a_warning(world):
     world.add("Planted entry")
     shutil.rmtree(install_from_environment(world) / "bin")
@@ -57,6 +58,7 @@ def test_after_its_python_is_deleted_the_page_comes_without_a_warning(world):
     assert session.told_user == ""
 
 
+@pytest.mark.long
 def test_after_vardemem_is_deleted_too_the_memory_works_and_both_are_told(world):
     world.add("Planted entry")
     shutil.rmtree(install_from_environment(world))
@@ -83,6 +85,7 @@ def test_when_nothing_can_run_agent_and_user_are_told_once_at_the_start(world, h
     assert "vardemem install" in output["systemMessage"]
 
 
+@pytest.mark.long
 def test_a_python_that_is_still_there_but_cannot_start_never_fails_in_silence(world):
     world.add("Planted entry")
     python = install_from_environment(world) / "bin/python"

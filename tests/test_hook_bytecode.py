@@ -15,6 +15,8 @@ from support import SCRIPT, block
 
 import vardemem
 
+pytestmark = pytest.mark.processes
+
 OPERATION_HELP = vardemem.OPERATIONS["hello"].help.encode()
 
 
@@ -56,6 +58,7 @@ def hook_cache(world):
     return cache
 
 
+@pytest.mark.long
 def test_the_first_start_trims_the_cache_for_hooks_and_commands_keep_the_whole(world, copy):
     world.add("Planted entry")
     Session(world).start()
@@ -95,6 +98,7 @@ def plugin_page(world, plugin):
     return world.cli(program=[sys.executable, "-I", plugin / "hooks/session_start.py"], input="{}").stdout
 
 
+@pytest.mark.long
 def test_the_plugins_start_trims_a_cache_of_its_own_and_names_the_real_file(world, plugin):
     assert f"{plugin}/vardemem.py add" in plugin_page(world, plugin)
     (cache,) = plugin.glob("__pycache__/for-hooks/__pycache__/*.pyc")
@@ -102,6 +106,7 @@ def test_the_plugins_start_trims_a_cache_of_its_own_and_names_the_real_file(worl
     assert "Planted entry" in plugin_page(world, plugin)
 
 
+@pytest.mark.long
 def test_if_copying_made_a_file_of_the_plugins_link_the_real_file_runs_and_its_cache_stays_whole(world, plugin):
     vardemem.replace_file(str(plugin / "__pycache__/for-hooks/vardemem.py"), "raise SystemExit('An old copy ran.')")
     assert "Planted entry" in plugin_page(world, plugin)
@@ -109,6 +114,7 @@ def test_if_copying_made_a_file_of_the_plugins_link_the_real_file_runs_and_its_c
     assert OPERATION_HELP in cache.read_bytes()
 
 
+@pytest.mark.long
 def test_the_page_comes_where_no_cache_can_be_written(world, copy):
     world.add("Planted entry")
     (folder,) = world.home.glob(".local/share/vardemem/launch/*/for-hooks")

@@ -20,6 +20,7 @@ def delivered_lines(parts):
     return [line for part in parts for line in part.split("\n")[1:] if "(continued)" not in line]
 
 
+@pytest.mark.processes
 def test_three_hooks_deliver_a_full_page_whole_and_one_a_subagents_rules(world):
     world.diary(400, "{} " + "记忆" * 99)
     for at in range(40):

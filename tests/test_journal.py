@@ -136,7 +136,8 @@ def test_no_command_changes_a_byte_of_the_journal(world):
     for name, given in steps:
         before = world.journal()
         world.do(name, person=True, **given)
-        assert all(world.journal()[path].startswith(content) for path, content in before.items()), name
+        after = world.journal()
+        assert all(after[path].startswith(content) for path, content in before.items()), name
 
 
 @pytest.mark.parametrize(
