@@ -192,7 +192,8 @@ def one_line(text: str) -> str:
 def run_in(text: str) -> str:
     """An entry's text on one line, with its headline set off."""
     first, _, rest = map(one_line, text.strip().partition("\n"))
-    return f"{first}{' ' if first.endswith(('.', '!', '?', ':')) else ' — '}{rest}" if rest else first
+    gap = " " if first.endswith((".", "!", "?", ":")) else " — "
+    return first + gap + rest if rest else first
 
 
 def printable(text: str) -> str:
@@ -760,7 +761,8 @@ def randomness(value: str) -> int:
     doubtful = 0  # short parts such as q1, which count only beside a scrap in mixed case
     for part in re.split(PART_BREAK, replace_technical_terms(value[:400], "_")):
         if re.fullmatch(SHORT_PART, part):
-            doubtful += bool(re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part))
+            if re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part):
+                doubtful += 1
             continue
         for piece in re.findall(WORD_PIECE, part):
             if re.search(UNLIKE_A_WORD, piece.lower()):
@@ -1219,7 +1221,8 @@ def sync_path(path: str) -> None:
 
 def rename_over(source: str, target: str) -> None:
     """Windows refuses for as long as someone is reading the target."""
-    for _ in range(200 if WINDOWS else 0):
+    deadline = time.monotonic() + 2
+    while WINDOWS and time.monotonic() < deadline:
         try:
             return os.replace(source, target)
         except PermissionError:
@@ -1611,10 +1614,12 @@ class DayFile:
         if part == "1":
             self.drop_update()
         self.update.append(entry)
-        if part == count == str(len(self.update)):
+        if part != count:
+            return
+        if count == str(len(self.update)):
             self.entries += self.update
             self.update = []
-        elif part == count:
+        else:
             self.drop_update()
 
     def drop_update(self) -> None:
@@ -3005,18 +3010,24 @@ def marker_for(entry: Entry) -> Entry:
     return Entry(entry.type, REDACTED, fields, entry.day, entry.time, entry.id)
 
 
-def note_copies(kept: Entry, one: Entry, other: Entry) -> None:
-    """The copy that counts names the imports of all copies, so that each can still be found."""
-    if one.writes != other.writes:
-        ids = {*one.writes, *other.writes, *one.copies, *other.copies}
+def copy_that_counts(first: Entry, second: Entry, crossed_out: set[str]) -> Entry:
+    """A redacted copy wins. Otherwise the first does, unless it is crossed out, as when an import was forgotten and
+    run again. The winner names the imports of all copies, so that each can still be found."""
+    if first.redacted != second.redacted:
+        kept = first if first.redacted else second
+    else:
+        kept = second if first.is_among(crossed_out) else first
+    if first.writes != second.writes:
+        ids = {*first.writes, *second.writes, *first.copies, *second.copies}
         kept.fields["data"] = {**kept.data, "copy_ids": sorted(ids)}
+    return kept
 
 
 def read_day(
     day: str, paths: Iterable[str], redacted: Collection[str] = (), forgotten: Iterable[str] = ()
 ) -> tuple[list[Entry], list[Problem]]:
     """A day's entries in order, each once, and any damage. Git can bring back a text that was `redacted`, so that
-    is hidden here. If an import was `forgotten` and run again, its second copy of an entry counts."""
+    is hidden here."""
     crossed_out = set(forgotten)
     entries: dict[str, Entry] = {}
     problems = []
@@ -3031,10 +3042,8 @@ def read_day(
             if entry.id in redacted and not entry.redacted:
                 entry = marker_for(entry)
             first = entries.setdefault(entry.id, entry)
-            if entry.redacted > first.redacted or (entry.redacted == first.redacted and first.is_among(crossed_out)):
-                entries[entry.id] = entry
             if first is not entry:
-                note_copies(entries[entry.id], first, entry)
+                entries[entry.id] = copy_that_counts(first, entry, crossed_out)
     return sorted(entries.values(), key=lambda entry: entry.instant), problems
 
 
@@ -3349,8 +3358,9 @@ class Loader:
         """Bring up to date what the changed entries point at: the days of those they replace, and their tasks."""
         self.switched |= self.marked["redacts"]
         for _ in range(10):  # reading a day again may change which copy of a crossing-out counts
-            ids, self.switched = self.switched, set()
-            for day in sorted({day for id in ids for day in self.days_of(id)}):
+            days = {day for id in self.switched for day in self.days_of(id)}
+            self.switched = set()
+            for day in sorted(days):
                 self.load_day(day)
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
@@ -3409,7 +3419,7 @@ class Loader:
 
 
 def headline_row(entry: DayEntry) -> tuple[int, int, str]:
-    """A Headline, but for its day."""
+    """The fields of a Headline, without its day."""
     return entry.weight if entry.type in DIARY_TYPES else 0, len(entry.text), line_headline(entry.text)
 
 
@@ -4165,6 +4175,10 @@ class Call:
         """The day that the user means."""
         return parse_day(spell_out_days(text, self.today), latest)
 
+    def span(self, text: str) -> str:
+        """The day, or the days as A..B, that the user means."""
+        return range_name(*parse_range(spell_out_days(text, self.today)))
+
     def project_paths(self, given: Iterable[str]) -> list[str]:
         """Paths as the user gave them, relative to the project. One that exists only from its top is taken so."""
         project = self.project
@@ -4619,8 +4633,10 @@ def show_spine(call: Call, data: dict[str, list[SpineLine]]) -> str:
 )
 def read_spine(call: Call, range: str = "", budget: int | None = None) -> dict[str, list[SpineLine]]:
     """The spine: the whole history in a few lines, oldest first."""
-    span = range and range_name(*parse_range(spell_out_days(range, call.today)))
-    return {"lines": build_spine(call.memory, 0 if budget is None else at_least(budget, LEAST_BUDGET, "budget"), span)}
+    span = call.span(range) if range else ""
+    most_lines = 0 if budget is None else at_least(budget, LEAST_BUDGET, "budget")
+    call.memory.index.hold_still()
+    return {"lines": build_spine(call.memory, most_lines, span)}
 
 
 def due_lines(memory: Memory) -> list[SpineLine]:
@@ -4686,6 +4702,7 @@ def show_due(call: Call, data: Due) -> str:
 @Operation("due", READS, show_due)
 def list_due(call: Call) -> Due:
     """The spine lines that need a summary, and the journal text to write the next ones from."""
+    call.memory.index.hold_still()
     lines = due_lines(call.memory)
     if not lines:
         return {"due": [], "source": "", "more_sources": []}
@@ -4752,7 +4769,7 @@ def show_rolled(call: Call, data: Rolled) -> str:
 def checked_summary(call: Call, given: Summary, spine: list[SpineLine]) -> Summary:
     """A new day may have merged a line since it was asked for. Its summary is still good, and stands in."""
     text = check_summary(call, given.text, given.span)
-    span = range_name(*parse_range(spell_out_days(given.span, call.today)))
+    span = call.span(given.span)
     if given.version and given.version == call.memory.index.days().version(span):
         return Summary(given.version, span, text, call.actor)
     line = find_line(spine, span)
@@ -4922,8 +4939,10 @@ def delivery_times(call: Call, personal: bool) -> Local:
 
 def note_delivery(call: Call, constraints: Constraints) -> None:
     """Each time goes with the wording, since a new one has not been delivered yet."""
+    if not call.delivers:
+        return
     day, clock = local_time(call.clock())
-    for personal in {rule["personal"] for rule in constraints["rows"] if call.delivers}:
+    for personal in {rule["personal"] for rule in constraints["rows"]}:
         rules = [rule for rule in constraints["rows"] if rule["personal"] == personal]
         if personal or call.store.exists:
             times = {rule["id"]: f"{day} {clock[:5]} {checksum(rule['body'])}" for rule in rules}
@@ -7357,7 +7376,9 @@ RARE = 5  # entries that may have an identifier; one more for each 2,000 in the 
 WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
 ERROR_SHORTLIST = 15  # an entry that describes an error has most of its words, so a rough score finds it
 GIST = 600  # characters from each end of a long text
-ERROR_LINE = r"(?:(?i:error|exception|fatal|panic)\w{0,30}(?: \w{1,30})?[:\[]|\bE[A-Z]{5,}\b)"
+ERROR_LINE = (  # looking ahead for the first letter saves 30 ms on a log of 1 MB
+    r"(?=[EeFfPp])(?:(?i:error|exception|fatal|panic)\w{0,30}(?: \w{1,30})?[:\[]|\bE[A-Z]{5,}\b)"
+)
 TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|could not|unable|undefined|invalid|timed out"
 CLOSING_LINE = r"\d (?:errors?|failed)|exit (?:status|code)"  # it says only that something went wrong
 ERROR_CODE = (
@@ -7586,10 +7607,13 @@ def parse_field(kind: Kind, value: object) -> Any:
     return coerce(kind, value.strip() if isinstance(value, str) else value)
 
 
+def parts_of_item(item: object) -> Iterable[object]:
+    """For an item of a list, a model may write an object, such as a command and its result."""
+    return item.values() if isinstance(item, dict) else [item]
+
+
 def parse_item(item: object) -> str:
-    """An item of a list. A model may write an object for it, such as a command and its result."""
-    parts = item.values() if isinstance(item, dict) else [item]
-    return ": ".join(parse_text(part) for part in parts if part is not None)
+    return ": ".join(parse_text(part) for part in parts_of_item(item) if part is not None)
 
 
 def implied_changes(task: Task, changes: Data) -> Data:
@@ -8173,7 +8197,8 @@ def correct(memory: Memory, entry: Entry, id: str, has_type: bool) -> None:
     if entry.type == "episode" and old.type != "episode":
         raise Refusal(f"An episode expires, so it cannot replace a {old.type}. Leave out --type.")
     entry.fields = {**pick(old.fields, "tags", "entities"), **entry.fields}
-    entry.add_files([] if entry.files else old.files)
+    if not entry.files:
+        entry.add_files(old.files)
     replaced = [old]
     if same := standing_duplicate(memory, entry):  # it was stored before it was known to be a correction
         replaced.append(same)
@@ -9129,7 +9154,8 @@ def restore(call: Call, lost: bool = False, dry_run: bool = False) -> Restored:
     missing = find_missing(call.memory)
     deleted = names_in_commits(missing.store, "HEAD") | names_in_commits(missing.store, "--all", "--diff-filter=D")
     restored = []
-    for name, copy in pick(missing.copies, *(missing.lost if lost else missing.copies)).items():
+    copies = pick(missing.copies, *missing.lost) if lost else missing.copies
+    for name, copy in copies.items():
         if day := day_of_file(os.path.basename(name)):
             restored += [{"id": entry.id, "text": headline(entry.text)} for entry in read_day(day, [copy])[0]]
         else:
@@ -9305,7 +9331,7 @@ def is_pack(value: Data) -> bool:
 
 
 def is_copied(item: object, texts: tuple[str, ...]) -> bool:
-    return any(text in texts for text in (item.values() if isinstance(item, dict) else [item]))
+    return any(part in texts for part in parts_of_item(item))
 
 
 def without_examples(block: Data) -> Data:
@@ -10111,8 +10137,10 @@ def claude_failure(payload: Mapping[str, object]) -> str:
     """A pipe, as in `npm test | tail`, hides the exit status."""
     if "error" in payload:
         return "" if payload.get("is_interrupt") else str(payload["error"]).removeprefix("Exit code ")
-    output = "\n".join(strings_in(payload.get("tool_response"))) if "|" in command_of(payload) else ""
-    return output and unreported_failure(payload, output)
+    if "|" not in command_of(payload):
+        return ""
+    output = "\n".join(strings_in(payload.get("tool_response")))
+    return unreported_failure(payload, output) if output else ""
 
 
 def codex_failure(payload: Mapping[str, object]) -> str:
@@ -10669,7 +10697,7 @@ class Note:
         day = next(filter(None, map(find_day, [os.path.basename(self.name), self.name, *stated])), "")
         if not day and re.search(NUMERIC_DATE, self.file_stem):
             raise Refusal("the date in its name can be read two ways. Write it as YYYY-MM-DD")
-        return day and parse_day(day, self.today)
+        return parse_day(day, self.today) if day else ""
 
     def days(self) -> Iterator[str]:
         """The day of each part. In a file that has its own, headings decide only if they open with several days."""
@@ -10737,7 +10765,10 @@ class Note:
         for draft, text, asides in self.sections():
             own_words = "\n".join([text, *filter(keys.__contains__, asides)])  # other asides move as a file grows
             clock = draft.time or (":".join(in_name.groups("00")) if in_name else "")
-            moment, dated_by = (non_empty(date=draft.day, time=clock), "") if draft.day else dates.moment(self.path)
+            moment = non_empty(date=draft.day, time=clock)
+            dated_by = ""
+            if not draft.day:
+                moment, dated_by = dates.moment(self.path)
             yield {
                 "id": fingerprint(draft.day, kind, mask(own_words)),
                 "type": "fact" if dated_by and kind == "note" else kind,
@@ -11068,12 +11099,13 @@ class PastSession:
         self.call = call
         self.transcript = transcript
         project = call.project
-        self.top = (project and tree_of(call, project, transcript.folder)) or transcript.folder.replace("\0", "")
+        tree = tree_of(call, project, transcript.folder) if project else ""
+        self.top = tree or transcript.folder.replace("\0", "")
         self.readers: dict[str, WorkReader] = {}
         self.ends: dict[str, int] = {}
         self.recorded: set[str] = set()  # the days on which it called `add` or `finalize`
         self.title = ""
-        self.damaged = 0  # rows
+        self.has_damaged_rows = False
         subagents = transcript.path.removesuffix(".jsonl") + "/subagents"
         self.read(transcript.path)
         for name in list_folder(subagents):
@@ -11084,7 +11116,8 @@ class PastSession:
         """A fork repeats the rows of the session that it came from, with their earlier times."""
         started = 0
         for timed in read_steps(path, HOSTS[self.transcript.host].read_step, 0):
-            self.damaged += timed.step.is_damaged
+            if timed.step.is_damaged:
+                self.has_damaged_rows = True
             self.title = timed.step.title or self.title
             if not started and as_object(timed.step.heard).get("type") != "call-started":  # which may be written first
                 started = timed.instant
@@ -11252,7 +11285,11 @@ def choose_importer(path: str, today: str) -> tuple[str, list[str], Callable[[st
     if '"format"' in read_optional(path + "/config.json") and os.path.isdir(path + "/journal"):
         raise Refusal(f"{path} is a vardemem store. Run: vardemem export --dir {shell_word(path)} | vardemem import -")
     top = path + "/.vem" if os.path.isdir(path + "/.vem") else path
-    top, names = (top, walk_files(top)) if os.path.isdir(top) else (os.path.dirname(path), [os.path.basename(path)])
+    if os.path.isdir(top):
+        names = walk_files(top)
+    else:
+        top = os.path.dirname(path)
+        names = [os.path.basename(path)]
     if top.endswith("/.vem") or {"CONTEXT.md", "CURRENT_STATE.md"} <= set(names):
         keys = vem_keys(top, names)
         return top, names, lambda file, name: vem_records(file, name, keys)
@@ -11458,7 +11495,7 @@ class Spool:
 
     def check_session(self, transcript: Transcript) -> Iterator[Entry]:
         session = PastSession(self.call, transcript)
-        if session.damaged:
+        if session.has_damaged_rows:
             self.skip(transcript.path, "some of its lines are damaged. The others were read")
         for entry in session.entries():
             mask_entry(entry, self.call.masked)
@@ -11522,9 +11559,10 @@ class Import:
 
     def marked(self, entry: Entry) -> Entry:
         """A new task with no number gets the next, so that it takes no other's."""
-        data = entry.fields["data"] = {**entry.data, "import_ids": [*as_list(entry.data.get("import_ids")), self.id]}
-        if entry.type == "task" and data.keys().isdisjoint(("key", "number")):
-            self.last_task = data["number"] = self.last_task + 1
+        entry.fields["data"] = {**entry.data, "import_ids": [*as_list(entry.data.get("import_ids")), self.id]}
+        if entry.type == "task" and entry.data.keys().isdisjoint(("key", "number")):
+            self.last_task += 1
+            entry.data["number"] = self.last_task
         return entry
 
     def new_candidates(self) -> list[Entry]:
@@ -11710,7 +11748,7 @@ def import_all(
         elif path:
             spool_path(call, spool, path)
         if git:
-            spool.keep(commit_entries(call, since and call.day(since)))
+            spool.keep(commit_entries(call, call.day(since) if since else ""))
 
     return import_source(call, fill, dry_run)
 
@@ -11753,8 +11791,10 @@ def sessions_source(call: Call, project: Project, deadline: float) -> Iterator[S
             at_least = "at least "
             break
         transcript = identify(path)
-        if transcript and is_of(call, project, transcript) and session_state_name(transcript.session) not in known:
-            count += not call.memory.index.has_mark("session", transcript.session)
+        if not transcript or not is_of(call, project, transcript) or session_state_name(transcript.session) in known:
+            continue
+        if not call.memory.index.has_mark("session", transcript.session):
+            count += 1
     if count:
         yield Source(f"{at_least}{plural(count, 'past session')}, which the hosts may delete", {"sessions": True})
 
@@ -11912,7 +11952,7 @@ class Section:
         self.shown: list[str] = []
 
     def first(self, count: int) -> list[str]:
-        """So many texts, and the count of the rest."""
+        """The first `count` texts, and the line that counts the rest."""
         if count >= self.total or not self.more:
             return self.texts[:count]
         return [*self.texts[:count], self.more.replace("{}", f"{self.total - count:,}", 1)]
@@ -12004,7 +12044,7 @@ def decision_section(call: Call, shown: list[Entry]) -> Section:
 
 
 def lasting_section(call: Call, shown: list[Entry], history: str) -> Section:
-    """Facts and skills, but for those that the page has in full elsewhere."""
+    """Facts and skills, except those that the page has in full elsewhere."""
     best = call.memory.index.lasting(10)
     ids = {entry.id for entry in shown if entry.type in ("fact", "skill")}
     ids.update(entry.id for entry in best if one_line(entry.text) in history)
@@ -12286,6 +12326,7 @@ def show_pack(call: Call, data: object) -> str:
 def pack(call: Call, full: bool = False, tags: Sequence[str] = ()) -> Data:
     """The memory as a vem_pack block, to put in any model's prompt."""
     index = call.memory.index
+    index.hold_still()
     if full:
         page = Page([], fit_constraints(current_rules(call, Work(tags)), Budget()), build_spine(call.memory))
     else:
@@ -15149,7 +15190,8 @@ def http_handler(gate: Gate, main_thread: MainThread) -> Any:
                 kind = "application/json"
                 text = to_json({"error": message})
                 if status == 401 and "text/html" in self.headers.get("Accept", ""):
-                    kind, text = "text/html", html_page(nonce, EXPIRED_BODY)
+                    kind = "text/html"
+                    text = html_page(nonce, EXPIRED_BODY)
             self.send_response(status)
             self.send_header("Content-Type", kind + "; charset=utf-8")
             self.send_header("Content-Length", str(size(text)))
@@ -15286,9 +15328,9 @@ def hook_output(event: str, options: dict[str, str]) -> HookOutput:
 
 def run_hook(arguments: list[str]) -> None:
     """It does without argparse, which exits with 2."""
-    words = [
-        word for argument in arguments for word in (argument.split("=", 1) if argument[:2] == "--" else [argument])
-    ]
+    words = []
+    for argument in arguments:
+        words += argument.split("=", 1) if argument.startswith("--") else [argument]
     options = {flag[2:]: value for flag, value in zip(words, words[1:]) if flag.startswith("--")}
     event = next((word.lower() for word in words if word.lower() in EVENTS), "")
     if hooks_are_off(os.environ):

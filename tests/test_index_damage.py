@@ -146,9 +146,10 @@ def test_without_full_text_search_recall_says_so_and_selftest_fails(world, monke
     assert not world.do("selftest")["ok"]
 
 
-def test_a_page_is_read_from_one_state_while_another_process_updates_the_index(world, index, monkeypatch):
+@pytest.mark.parametrize("name", ["hello", "read", "due", "pack"])
+def test_the_spine_is_read_from_one_state_while_another_process_updates_the_index(world, index, monkeypatch, name):
     """Otherwise the day that has just gone would be taken for damage, and the whole index built again."""
-    expected = world.page()
+    expected = world.do(name)
     cover = vardemem.cover
 
     def cover_and_lose_a_day(*arguments):
@@ -161,6 +162,6 @@ def test_a_page_is_read_from_one_state_while_another_process_updates_the_index(w
 
     monkeypatch.setattr(vardemem, "cover", cover_and_lose_a_day)
     call = world.call()
-    assert vardemem.OPERATIONS["hello"].run(call, {})["text"] == expected
+    assert vardemem.OPERATIONS[name].run(call, {}) == expected
     assert call.memory.index_trouble == []
     assert "step 3" not in world.page()
