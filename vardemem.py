@@ -5781,10 +5781,9 @@ TASK_STATES = {"open": "open = 1", "kept": f"NOT ({IS_DELETED})", "deleted": IS_
 def load_tasks(index: Index, condition: str, *values: object) -> list[Task]:
     """Tasks as they are stored: with their key, and keys for references."""
     rows = index.rows(f"SELECT key, kind, number, fields FROM tasks WHERE {condition}", *values)
-    stored = json.loads("[" + ",".join(fields for *_, fields in rows) + "]")  # twice as quick as one by one
     tasks: list[Any] = []
-    for (key, kind, number, _), fields in zip(rows, stored):
-        tasks.append({"id": task_label(kind, number), **fields, "key": key, "kind": kind})
+    for key, kind, number, fields in rows:
+        tasks.append({"id": task_label(kind, number), **json.loads(fields), "key": key, "kind": kind})
     return tasks
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sqlite3
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -386,7 +387,7 @@ def test_rules_come_even_if_the_search_never_ends(world, monkeypatch):
     ],
 )
 def test_a_strange_payload_is_passed_over_and_makes_no_store(world, event, payload):
-    done = world.shell(f"python3 {ROOT}/hooks/{event}.py", payload)
+    done = world.shell(f"{sys.executable} {ROOT}/hooks/{event}.py", payload)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert not world.store.exists()
 

@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
+from marks import long
 from support import days_ago
 
 import vardemem
@@ -174,7 +175,7 @@ def test_a_crowded_page_leads_with_rules_shows_the_newest_and_counts_its_cuts(wo
         assert f"({total - sum(line.startswith(start) for line in lines)} {more}" in page
 
 
-@pytest.mark.parametrize("lines", [30, 40, 60, 120, 300])
+@pytest.mark.parametrize("lines", [30, long(40), long(60), 120, long(300)])
 def test_the_setting_scales_a_page_whose_every_section_is_full(world, lines):
     world.diary(400, "{} " + "记忆" * 200)
     world.do("config", name="page_lines", value=lines)
