@@ -106,3 +106,8 @@ def test_a_path_in_passing_lists_a_note_that_has_its_own_files_but_does_not_rais
     world.add("Lowered the timeout", date=days_ago(1))
     assert len(world.found(files="lib/a.c")) == 1
     assert world.found("timeout", files="lib/a.c")[0] == "Lowered the timeout"
+
+
+def test_a_correction_that_names_its_own_files_takes_no_others(world):
+    world.add("It is in the settings", files="settings.py", supersedes=world.add("It is in conf", files="conf.py"))
+    assert files_of(world) == [["conf.py"], ["settings.py"]]

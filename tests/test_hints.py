@@ -401,3 +401,11 @@ def test_what_a_session_was_told_is_kept_for_a_month(world, session):
     kept = max(folder.iterdir())
     session.fire("SessionEnd")
     assert list(folder.iterdir()) == [kept]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["error: no disk", "Exception: x", "fatal: bad object", "FATAL: role", "panic: nil map", "PANIC: x", "EACCES"],
+)
+def test_each_way_of_reporting_an_error_is_found_in_a_log(line):
+    assert vardemem.error_lines(f"Starting\n{line}\nDone") == [line]

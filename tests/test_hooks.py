@@ -339,3 +339,10 @@ def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
     assert "vardemem is gone" in session.page
     assert "is gone" in world.cli("doctor", status=1).stdout
     assert [script for script in scripts if "systemMessage" in world.cli(program=script).stdout] == paging
+
+
+def test_a_hooks_option_may_be_joined_to_its_value(world, tmp_path):
+    store = tmp_path / "a=b"
+    world.cli("init", "--dir", store)
+    world.cli("add", "In the named store", "--dir", store)
+    assert "In the named store" in world.cli("hook", "start", f"--dir={store}", input="{}").stdout

@@ -217,3 +217,10 @@ def test_at_a_terminal_install_asks_about_each(world, history):
     status, screen = world.terminal("install", typed="n\ny\n\nno\nyes\n")
     assert (status, screen.count("[y/N]"), screen.count("To take it all back")) == (0, 5, 2)
     assert world.texts() == ["Words of notes/2026-03-04.md", "Changed a.py"]
+
+
+def test_a_past_session_that_wrote_its_own_entry_is_not_offered(world):
+    for id in ("recorded", "unrecorded"):
+        Claude(world, id).edit()
+    world.cli("add", "Did the work", env={"CLAUDE_CODE_SESSION_ID": "recorded"})
+    assert "Not imported: 1 past session," in world.cli("doctor").stdout

@@ -230,3 +230,11 @@ def test_the_author_is_the_user_that_git_reads_from_its_settings(world, line):
     (world.home / ".gitconfig").write_text(f"[user]\n{line}\n")
     (entry,) = world.do("show", what=world.json("add", "Done")["id"])["entries"]
     assert entry["actor"] == world.git("config", "user.name").strip()
+
+
+def test_an_update_that_has_lost_a_middle_entry_counts_not_at_all():
+    entries = [vardemem.Entry("note", text, {}, "2020-01-01", "10:00:00.000000+00:00") for text in "abc"]
+    content = vardemem.format_together(entries).replace(vardemem.format_entry(entries[1], " 2/3"), "")
+    file = vardemem.DayFile("2020-01-01", content)
+    assert file.entries == []
+    assert ["incomplete update" in problem.text for problem in file.problems] == [True]

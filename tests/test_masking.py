@@ -8,7 +8,6 @@ import uuid
 
 import pytest
 from clients import Http, Mcp
-from marks import long
 from masking_texts import KEEP, MASK
 from stand_in import Session
 from support import block, days_ago
@@ -120,10 +119,9 @@ def test_ordinary_text_is_imported_as_typed(world):
     assert world.texts() == KEEP
 
 
-@pytest.mark.parametrize("count", [20, long(200)])
 @pytest.mark.parametrize("shape", MASK)
-def test_a_secret_is_masked_whatever_its_value(shape, count):
-    assert [text for text, secret in examples(shape, count) if shows(vardemem.mask(text), secret)] == []
+def test_a_secret_is_masked_whatever_its_value(shape):
+    assert [text for text, secret in examples(shape, 200) if shows(vardemem.mask(text), secret)] == []
 
 
 @pytest.mark.parametrize(

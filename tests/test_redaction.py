@@ -193,3 +193,13 @@ def test_a_redacted_candidate_no_longer_waits_for_review(world):
     redact(world, world.do("rule propose", text=PRIVATE, confidence=0.9)["id"])
     assert world.do("rule list")["pending"] == 0
     assert world.do("rule stats")["buckets"][0]["waiting"] == 0
+
+
+@pytest.mark.parametrize("copy_name", ["0.md", "z.md"])
+def test_a_marker_hides_a_copy_of_its_entry_even_before_the_record_of_the_redaction_arrives(world, copy_name):
+    id = world.add(PRIVATE, date=days_ago(1))
+    ((path, content),) = world.journal().items()
+    redact(world, id)
+    next(world.store.glob(f"journal/*/{days_ago(0)}.md")).unlink()
+    path.with_name(f"{path.stem}.{copy_name}").write_bytes(content)
+    assert world.texts() == [vardemem.REDACTED]

@@ -242,3 +242,13 @@ def test_an_agent_on_mcp_is_told_who_holds_a_task_and_can_take_it_over(world):
         assert "held by ann" in refused["content"][0]["text"]
         mcp.text("task start", id="1", take_over=True)
     assert world.do("task show", id="1")["history"][-1]["actor"] == "bob"
+
+
+def test_a_rule_that_a_browser_reads_has_not_been_delivered_to_an_agent(world):
+    world.rule("Be brief")
+    with Http(world.start) as server:
+        status, page = server.request("/api/hello", "{}", Origin=server.facts["url"].removesuffix("/api"))
+        assert (status, page["constraints"]["showing"]) == (200, 1)
+        assert world.do("rule list")["rules"][0]["delivered"] == "never"
+        server.do("hello")
+    assert world.do("rule list")["rules"][0]["delivered"].startswith(days_ago(0))
