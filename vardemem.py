@@ -27,7 +27,7 @@ Invariants:
 
 Sections, each of which uses only those before it:
 
-  Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Masking, Systems
+  Basics    Records, Errors, Text, Words, Dates, Values, Secret values, Named secrets, Masking, Systems
   Storage   Entries, Files, Git, Projects, Settings, Stores, Task state, Front matter, Globs, Rule files, Spine lines,
             Search text
   Index     Scanning, Indexing, The index file, Look-ups
@@ -710,10 +710,8 @@ def is_blank(value: object) -> bool:
 
 PART_BREAK = r"""[-_./:,=()\[\]{}<>"'`]"""
 WORD_PIECE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+(?=\D)|(?<=\w)[!@#$%^&*]+(?=\w)"
-UNLIKE_A_WORD = (
-    r"^(?!(?:at|by|id|in|is|of|on|to)$).?.?$|^[^aeiouy]*$|[^aeiouy]{5}"
-    r"|[aeiou]{4}|q(?!u)|j(?![aeiou])|[^aeiounr]x|[jqxz].*[jqxz]"
-)
+UNLIKE_A_WORD = r"^[^aeiouy]*$|[^aeiouy]{5}|[aeiou]{4}|q(?!u)|j(?![aeiou])|[^aeiounr]x|[jqxz].*[jqxz]"
+TWO_LETTER_WORDS = ("at", "by", "id", "in", "is", "of", "on", "to")
 NUMBERED_TERMS = "sha base utf uint int float oauth argon pbkdf bcrypt aes rsa ecdsa ipv http tls varchar python"
 TECHNICAL_TERMS = {  # names that have digits in them: each as a text spells it, and as a pattern
     **{term: rf"(?-i:(?![A-Z]?[a-z][A-Z])){term}\d+(?:id)?" for term in NUMBERED_TERMS.split()},
@@ -723,7 +721,8 @@ SHORT_PART = (
     r"[a-z\d]{0,4}|[A-Z\d]{0,4}|\d+[A-Za-z]{0,3}|[\da-f]+|[\dA-F]+"  # db, Q1, 1200ms or a hash, between separators
 )
 HEX_OR_UUID = r"(?:[^\W_]{1,14}[-_]){0,4}(?:(?!\d+$)(?:[\da-f]{16,}|[\dA-F]{20,})|\w{8}(?:-[\da-fA-F]{4}){3}-\w{12})"
-MIXED_WORD = r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[^\s._]{8,}"
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+PASSWORD_CHARACTERS = frozenset(LETTERS + LETTERS.upper() + "0123456789!@#$%^&*?+")
 PUBLIC_STARTS = (
     *("AAAAB", "AAAAC", "AAAAE", "age1", "pk_"),  # of public keys
     *("$2a$", "$2b$", "$2y$", "$6$", "$argon2$", "$argon2i$", "$argon2d$", "$argon2id$"),  # of hashed passwords
@@ -735,8 +734,7 @@ SETTING_WORD = r"(?i).*(?:ed|ing|al|ion|ly|[ai]ble|ory|ive|[ea]nt)|string|defaul
 
 
 def any_present(patterns: Mapping[str, str], lower: str) -> str:
-    """One pattern from those whose spelling is in a text, or nothing. Compiling only these, and skipping the places
-    that cannot match, saves up to a tenth of an `add` that has a secret."""
+    """One pattern from those whose spelling is in a text, or nothing. See `places_to_check` for what that saves."""
     return "|".join(pattern for spelling, pattern in patterns.items() if spelling in lower)
 
 
@@ -752,6 +750,16 @@ def is_public(value: str) -> bool:
     return not value.isalnum() and bool(re.match(DIGEST_OR_PATH, value))
 
 
+def is_scrap(piece: str) -> bool:
+    if len(piece) <= 2:
+        return piece.lower() not in TWO_LETTER_WORDS
+    return bool(re.search(UNLIKE_A_WORD, piece.lower()))
+
+
+def has_letter_and_digit(value: str) -> bool:
+    return any(map(str.isalpha, value)) and any(map(str.isdigit, value))
+
+
 def randomness(value: str) -> int:
     """Identifiers, paths and code split into words. A random value splits into scraps, such as Xk, 3, q and ZT.
     This is their number, or 0 if the value is mostly words."""
@@ -761,11 +769,11 @@ def randomness(value: str) -> int:
     doubtful = 0  # short parts such as q1, which count only beside a scrap in mixed case
     for part in re.split(PART_BREAK, replace_technical_terms(value[:400], "_")):
         if re.fullmatch(SHORT_PART, part):
-            if re.fullmatch(r"(?=.*\d)(?=.*\D).{2,4}", part):
+            if len(part) <= 4 and has_letter_and_digit(part):
                 doubtful += 1
             continue
         for piece in re.findall(WORD_PIECE, part):
-            if re.search(UNLIKE_A_WORD, piece.lower()):
+            if is_scrap(piece):
                 scraps += 1 + len(piece) // 6
             elif part.isupper() or not piece.isupper():  # capitals in a mixed word could be either
                 words += 1
@@ -782,12 +790,18 @@ def is_very_random(value: str) -> bool:
     return randomness(value) >= 6
 
 
+def is_mixed_word(value: str) -> bool:
+    """One long word with both cases and a digit."""
+    has_each_kind = all(any(map(is_kind, value)) for is_kind in (str.islower, str.isupper, str.isdigit))
+    return has_each_kind and len(value) >= 8 and set(value).isdisjoint("._")
+
+
 def looks_like_key(value: str) -> bool:
     """Right after a secret's name less will do, and what could be a hash or a UUID is a secret too."""
-    if re.fullmatch(HEX_OR_UUID, value):
-        return not is_public(value)
-    is_mixed = len(value) >= 12 and re.fullmatch(MIXED_WORD, value) and set(value).isdisjoint("(<[")
-    return randomness(value) >= (2 if is_mixed else 3)
+    is_mixed = len(value) >= 12 and is_mixed_word(value) and set(value).isdisjoint("(<[")
+    if randomness(value) >= (2 if is_mixed else 3):
+        return True
+    return len(value) >= 16 and bool(re.fullmatch(HEX_OR_UUID, value)) and not is_public(value)
 
 
 def looks_like_token(value: str) -> bool:
@@ -795,38 +809,27 @@ def looks_like_token(value: str) -> bool:
     return looks_like_key(value) or randomness(value) > 0 or bool(re.search(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}", value))
 
 
-def looks_like_password(value: str) -> bool:
-    """People also choose passwords such as Summer2024! and c0rrect-horse."""
-    if looks_like_key(value) or (re.fullmatch(MIXED_WORD, value) and randomness(value)):
-        return True
+def looks_made_up(value: str) -> bool:
+    """Whether it is a password such as people choose: Summer2024! or c0rrect-horse."""
     if not 6 <= len(value) <= 100 or is_public(value):
         return False
     if re.fullmatch(r"\d+[a-z]+|[a-z]+Password\d|\$[A-Z\d]+", value):  # such as 30days, newPassword2 or $PASS1
         return False
     rest = replace_technical_terms(value, "")
-    one_word = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d!@#$%^&*?+]+", rest)
-    return bool(one_word or re.fullmatch(r"[\w-]*[a-z][013][a-z]{2}[\w-]*", rest))
-
-
-RANDOMNESS_TESTS = (looks_random, looks_like_key, looks_like_token, looks_like_password, is_very_random)
-
-
-def is_readable(part: str) -> bool:
-    """Whether a part of a word is short, a number, or made of words."""
-    if re.fullmatch(r"[a-z]{0,4}|[A-Z]{0,4}|#?[0-9]{1,11}", part):
+    if has_letter_and_digit(rest) and PASSWORD_CHARACTERS.issuperset(rest):
         return True
-    pieces = re.findall(WORD_PIECE, part)
-    is_made_of_words = all(len(piece) < 12 and not re.search(UNLIKE_A_WORD, piece.lower()) for piece in pieces)
-    return part.isalpha() and is_made_of_words
+    return bool(re.fullmatch(r"[\w-]*[a-z][013][a-z]{2}[\w-]*", rest))
 
 
-def may_look_random(word: str) -> bool:
-    """False only if nothing in it can pass one of RANDOMNESS_TESTS, as with auth/keys.py, getToken and TASK-001."""
-    letters = word.strip(".,;:!?()")
-    is_plain = letters.isalpha() and letters[1:].islower() and len(letters) < 12
-    if len(word) < 6 or is_plain:
+def looks_like_password(value: str) -> bool:
+    return looks_made_up(value) or looks_like_key(value) or (is_mixed_word(value) and randomness(value) > 0)
+
+
+def is_chosen_password(value: str) -> bool:
+    """In the middle of a sentence, only a password such as Summertime2024 stands out enough."""
+    if len(value) < 12 or not value[:12].isalnum():
         return False
-    return not all(map(is_readable, re.split(PART_BREAK, word)))
+    return is_mixed_word(re.split(r"[\W_]", value)[0]) and looks_like_password(value)
 
 
 def is_literal(value: str) -> bool:
@@ -844,18 +847,50 @@ def is_passphrase(value: str) -> bool:
 
 
 # ======================================================================================================================
-# Masking: finding the secrets in a text, before it is stored or shown in an error
+# Named secrets: values that follow a word such as `password` or `token`
 # ======================================================================================================================
 
 
-class SecretPlace(Record):
-    """A place where a secret may stand. The pattern's group is the value, which is a secret if `test` says so."""
+PASSWORD_NAMES = {  # each as a text spells it, and as a pattern
+    "passw": "passw(?:or)?d",
+    "passphrase": "passphrase",
+    "pw": "(?<![a-z])pwd?",
+    "pass": r"(?<![a-z])(?<![a-z] )pass(?=.?[:=])",
+    "pass:": r"(?<![a-z])pass(?=:\S)",
+    "_pass": "(?<=_)pass",
+    "-pass": "(?<=-)pass",
+    "pass ": r"(?:-[a-z]{1,9}|require)pass(?= \S{5})",  # as in -storepass
+}
+KEY_NAMES = {
+    **PASSWORD_NAMES,
+    **{name: name for name in ("credential", "bearer", "auth")},
+    **{name + "=": f"(?<![a-z]){name}(?==)" for name in ("sig", "signature", "sid", "sessionid")},  # as in a cookie
+    **{name: rf"(?<!\w:){name}" for name in ("secret", "token", "key")},
+}
+HEADER_NAMES = {name: name + "(?!s)" for name in ("authorization", "cookie")}  # whose values are often no secret
+SECRET_NAMES = {**HEADER_NAMES, **KEY_NAMES}
+NAME_END = r"s?(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
+LONGEST_NAME = 40  # characters, with what stands before and after the word itself
+PUBLIC_KINDS = tuple("cache checksum idempotency primary foreign sort partition public page host recv gpg kms".split())
 
-    what: str
-    hints: str  # a text that has none of these words is spared the pattern
-    pattern: str
-    test: ValueTest
-    in_lower_case: bool = False  # the text is searched so, since a pattern that ignores case compiles half as fast
+# What may follow a name.
+VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
+ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
+    r"""["'*`\]]{0,3}(?:[ \t]{0,20}(?::[ \w]{1,12} =(?= )|:=|=>|[:=|])(?:\*\* )?"""
+    r"""|>|(?<=["']),|,?\s{1,20}"?value"?[:=])(?:\s{0,40}["'`]|[ \t]{0,20})"""
+)
+STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
+GIVEN_VALUE = f"(?:{ASSIGNED}|{STATED}){VALUE}"
+NEXT_VALUE = r"""["'`]? {1,4}["'`]?""" + VALUE
+NEARBY_VALUE = (  # after up to five words
+    r"(?![\w/-])(?! id\b)[^\w\n]{1,6}?(?:[a-z_]{1,20}[^\w\n.]{1,6}){0,5}?(?:(?<=:)\s{1,20}(?:```\w*\s)?)?"
+    r"((?![a-z_]{1,20}[=:])(?:(?!&\w+=)[\w+/!@#$%^&*.~-]){14,}(?<!\.)=*)"
+)
+PLAIN_WORD = r"""([A-Z]?[a-z]{6,}|\d{6,})(?=["'\s;]|$)"""
+ASSIGNED_WORD = r"(?:=|: (?=\w{11}))" + PLAIN_WORD
+OPENING_QUOTE = r"""["']? ?[:=] ?["']"""
+QUOTED_WORD = OPENING_QUOTE + PLAIN_WORD
+QUOTED_PHRASE = OPENING_QUOTE + r"""((?:[a-z]+ ){3,11}[a-z\d]+)["']"""
 
 
 class Secret(Record):
@@ -864,36 +899,126 @@ class Secret(Record):
     what: str
 
 
-LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token, and has a sign such as - in it
-VALUE = r"""((?:(?![&;,]\w+=|</)[^\s"'`]){5,}(?<![.,;:)\]}>\\]))"""
-ASSIGNED = (  # as in a setting, code with a type, a table, XML, a call, or a pair of name and value
-    r"""["'*`\]]{0,3}(?:[ \t]{0,20}(?::[ \w]{1,12} =(?= )|:=|=>|[:=|])(?:\*\* )?"""
-    r"""|>|(?<=["']),|,?\s{1,20}"?value"?[:=])(?:\s{0,40}["'`]|[ \t]{0,20})"""
+class SecretName:
+    """One of SECRET_NAMES where a text has it. Each method says whether it is of a kind that NAMED_PLACES asks for."""
+
+    def __init__(self, match: re.Match[str], text: str) -> None:
+        self.word = match["word"]  # in lower case, as are the next two
+        self.ending = match["ending"]
+        self.before = match.string[max(match.start() - 12, 0) : match.start()]
+        self.end = match.end("ending")
+        self.as_typed = text[max(self.end - 10, 0) : self.end]  # its last characters
+        self.after = text[self.end : self.end + 5]
+
+    def is_private(self) -> bool:
+        """Unlike `cache key`."""
+        has_public_kind = self.before.endswith(PUBLIC_KINDS) or self.before[:-1].endswith(PUBLIC_KINDS)
+        return not (has_public_kind and self.word in ("secret", "token", "key"))
+
+    def is_key(self) -> bool:
+        """The word `key` alone means too many things."""
+        is_compound = self.before[-1:].isalnum() or self.before.endswith(("_", "-", "api "))
+        return self.word not in HEADER_NAMES and (self.word != "key" or is_compound) and self.is_private()
+
+    def is_password(self) -> bool:
+        return ("pass" in self.word or "pw" in self.word) and not self.ending
+
+    def is_password_in_prose(self) -> bool:
+        return self.word == "password" and not self.ending
+
+    def is_password_in_command(self) -> bool:
+        """As in --password VALUE, requirepass VALUE or SQL's PASSWORD 'VALUE'."""
+        is_option = (self.before + self.word).rstrip(LETTERS).endswith("-") or self.word == "requirepass"
+        return self.is_password() and (is_option or self.after.startswith((' "', " '", " `")))
+
+    def is_key_in_command(self) -> bool:
+        """As in --api-key VALUE or Bearer VALUE."""
+        is_usual = (self.before + self.word + self.ending).endswith(("password", "bearer", "api key", ": token"))
+        is_compound = self.before.endswith(("_", "-")) and self.ending in ("", "s")
+        return is_usual or (is_compound and self.is_key())
+
+    def is_variable(self) -> bool:
+        """As in DB_PASSWORD=VALUE."""
+        return self.as_typed.endswith(("PASSWORD", "PASSWD", "_PASS", "_SECRET", "SECRET_KEY"))
+
+    def has_quoted_value(self) -> bool:
+        """As in password: "VALUE"."""
+        is_sure = self.as_typed.lower().endswith(("password", "passwd", "passphrase", "_secret", "secret_key"))
+        return is_sure and ('"' in self.after or "'" in self.after)
+
+
+class NamedPlace(Record):
+    """A place after one kind of name. The pattern's group is the value, which is a secret if `test` says so."""
+
+    what: str
+    is_for: Callable[[SecretName], bool]
+    pattern: str
+    test: ValueTest
+    in_lower_case: bool = False  # the pattern is for the text in lower case
+
+
+NAMED_PLACES = (  # The closer the name and the surer its meaning, the less random a value need be.
+    NamedPlace("password", SecretName.is_password, GIVEN_VALUE, looks_like_password, in_lower_case=True),
+    NamedPlace("password", SecretName.is_password_in_command, NEXT_VALUE, looks_like_password),
+    NamedPlace("password", SecretName.is_password_in_prose, NEXT_VALUE, is_chosen_password),
+    NamedPlace("password", SecretName.is_variable, ASSIGNED_WORD, is_literal_word),
+    NamedPlace("password", SecretName.has_quoted_value, QUOTED_WORD, is_literal_word),
+    NamedPlace("password", SecretName.has_quoted_value, QUOTED_PHRASE, is_passphrase),
+    NamedPlace("secret", SecretName.is_key, GIVEN_VALUE, looks_like_key, in_lower_case=True),
+    NamedPlace("secret", SecretName.is_key_in_command, NEXT_VALUE, looks_like_key),
+    NamedPlace("secret", SecretName.is_private, NEARBY_VALUE, looks_random, in_lower_case=True),
 )
-STATED = r"""[*`]{0,2}(?: for(?: [\w@.-]{1,30}){1,3})?(?: is now| is|'s| was| to|:):? ["'`]?"""
-FOLLOWING = r"""["'`]? {1,4}["'`]?"""
-CHOSEN = r"(?=\w*[a-z])(?=\w*[A-Z])(?=\w*\d)[^\W_]{12}"  # long, and in both cases with a digit
-PASSWORD_NAMES = {  # each as a text spells it, and as a pattern
-    "passw": "passw(?:or)?d",
-    "passphrase": "passphrase",
-    "pw": "(?<![a-z])pwd?",
-    "pass": r"(?<![a-z])(?<![a-z] )pass(?=.?[:=])",
-    "pass:": r"(?<![a-z])pass(?=:\S)",
-    "_pass": "(?<=_)pass",
-    "-pass": "-pass",
-}
-KEY_NAMES = {
-    **PASSWORD_NAMES,
-    **{name: name for name in ("credential", "bearer", "auth")},
-    **{name + "=": f"(?<![a-z]){name}(?==)" for name in ("sig", "signature", "sid", "sessionid")},  # as in a cookie
-    **{name: rf"(?<!\w:){name}" for name in ("secret", "token", "key")},
-}
-PASSWORD_NAME = "<PASSWORD_NAME>"  # in a pattern, these stand for any of those names
-KEY_NAME = "<KEY_NAME>"
-NOTHING = "(?!)"  # a pattern that never matches
-PUBLIC_KINDS = "cache checksum idempotency primary foreign sort partition public page host recv gpg kms".split()
-NAME_END = r"(?:[_-](?!id|hash|sha|digest|name|arn|finger)[a-z\d]{1,12}){0,2}"  # as in SECRET_KEY_BASE
-NAME_HINTS = " ".join(KEY_NAMES)
+
+
+def secret_names(text: str, lower: str) -> list[SecretName]:
+    names = any_present(SECRET_NAMES, lower)
+    matches = re.finditer(f"(?P<word>{names})(?=(?P<ending>{NAME_END}))", lower) if names else ()
+    return [SecretName(match, text) for match in matches]
+
+
+def values_after(names: Iterable[SecretName], pattern: str, text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of each. One value may begin with the name of another. A name further in is passed over, or
+    a text such as token=token=... would be read again for each."""
+    passed_over = range(0)
+    for name in names:
+        if name.end in passed_over:
+            continue
+        if value := re.compile(pattern).match(text, name.end):
+            start, end = value.span(1)
+            yield start, end
+            if end > passed_over.stop:
+                passed_over = range(start + LONGEST_NAME, end)
+
+
+def named_secrets(text: str) -> list[Secret]:
+    """They may overlap. One that stands in several places has the kind of the first."""
+    lower = text.replace("İ", "i").lower()  # that letter alone would become two
+    names = secret_names(text, lower)
+    kinds: dict[tuple[int, int], str] = {}
+    for place in NAMED_PLACES:
+        searched = lower if place.in_lower_case else text
+        for start, end in values_after(filter(place.is_for, names), place.pattern, searched):
+            if (start, end) not in kinds and place.test(text[start:end]):
+                kinds[start, end] = place.what
+    return [Secret(start, end, what) for (start, end), what in kinds.items()]
+
+
+# ======================================================================================================================
+# Masking: finding the secrets in a text, before it is stored or shown in an error
+# ======================================================================================================================
+
+
+class SecretPlace(Record):
+    """A place where a secret may stand without a name. The pattern's group is the value, which is a secret if `test`
+    says so."""
+
+    what: str
+    hints: str  # a text that has none of these words is spared the pattern
+    pattern: str
+    test: ValueTest
+
+
+LONG_WORD = "LONG"  # as a hint, any word that is long enough to be a token, and has a sign such as - in it
 VENDOR_PREFIX = (
     r"(?:[sr]k|gh[pousr]|gl[a-z]{2,4}|xox.|xapp|whsec|shp[a-z]{2}|do._v1|npm|hf|\w{0,10}_(?:pat|api))[-_]"
     r"|key-(?=[\da-f]{32}\b)|AIza|GOCSPX-|dapi|\d{8,10}:AA"
@@ -943,118 +1068,23 @@ SECRET_PLACES = (
         rf"""(?:mysql|sqlcmd|maria|mongo|redis-cli|sshpass|login|ldap)[^\n]{{0,200}}? -[pPaw] ?["']?{VALUE}""",
         looks_like_password,
     ),
-    # Values after a secret's name. The closer the name and the surer its meaning, the less random a value need be.
-    SecretPlace(
-        "password",
-        "pass pw identified",
-        rf"""(?:{PASSWORD_NAME}(?:{ASSIGNED}|{STATED}| ["'`])"""
-        rf"|-[a-z]{{0,9}}pass(?:word)? |requirepass |identified by .){VALUE}",
-        looks_like_password,
-        in_lower_case=True,
-    ),
-    SecretPlace("password", "password", rf"(?i:password) (?={CHOSEN}){VALUE}", looks_like_password),
-    SecretPlace(
-        "password",
-        "passw passphrase _pass _secret secret_key",
-        r"""(?m)(?:(?:PASSWORD|PASSWD|_PASS|_SECRET|SECRET_KEY)(?:=|: (?=\w{11}))"""
-        r"""|(?i:passw(?:or)?d|passphrase|_secret|secret_key)["']? ?[:=] ?["'])"""
-        r"""((?:[A-Z]?[a-z]{6,}|\d{6,}))(?=["'\s;]|$)""",
-        is_literal_word,
-    ),
-    SecretPlace(
-        "password",
-        "passw passphrase",
-        r"""(?i:passw(?:or)?d|passphrase)["']? ?[:=] ?["']((?:[a-z]+ ){3,11}[a-z\d]+)["']""",
-        is_passphrase,
-    ),
-    SecretPlace(
-        "secret",
-        NAME_HINTS,
-        rf"(?:(?<=[\w-])|(?<=api )|(?!key)){KEY_NAME}{NAME_END}(?:{ASSIGNED}|{STATED}){VALUE}",
-        looks_like_key,
-        in_lower_case=True,
-    ),
-    SecretPlace(
-        "secret",
-        NAME_HINTS,
-        rf"(?:(?<=[_-]){KEY_NAME}|password|bearer|api key|(?<=: )token){FOLLOWING}(?={VALUE})",
-        looks_like_key,
-        in_lower_case=True,
-    ),
-    SecretPlace(
-        "secret",
-        NAME_HINTS + " cookie",
-        rf"""(?:{KEY_NAME}|authorization|cookie){NAME_END}(?![\w/-])(?! id\b)"""
-        rf"""[^\w\n]{{1,6}}?(?:[a-z_]{{1,20}}[^\w\n.]{{1,6}}){{0,5}}?(?:(?<=:)\s{{1,20}}(?:```\w*\s)?)?"""
-        r"""((?![a-z_]{1,20}[=:])(?:(?!&\w+=)[\w+/!@#$%^&*.~-]){14,}(?<!\.)=*)""",
-        looks_random,
-        in_lower_case=True,
-    ),
+    SecretPlace("password", "identified", rf"(?i:identified by ).{VALUE}", looks_like_password),
 )
 SECRET_HINTS = {hint for place in SECRET_PLACES for hint in place.hints.split()}
-LONG_TEXT = 20_000  # characters; looking at each word of a longer one would take more time than it saves
-WORD_EDGES = " \n\"'`"
 ESCAPES = {"n": "\n", "r": " ", "t": " "}
 
 
-def ends_with_first_name(text: str) -> bool:
-    """Whether a text ends with NAME=, and nothing earlier could make that a part of a secret."""
-    earlier, _, name = text.lower().rpartition(" ")
-    is_name = name.endswith("=") and name[:-1].replace("_", "").isalpha()
-    return is_name and not any(hint in earlier for hint in SECRET_HINTS)
-
-
-def without_whole_words(text: str, found: Iterable[Secret]) -> str:
-    """Blank out these secrets. One that is only a part of its word stays, since it may be a part of a longer secret."""
-    rest = text
-    for start, end, _ in found:
-        starts_word = start == 0 or text[start - 1] in WORD_EDGES or ends_with_first_name(text[:start])
-        ends_word = end == len(text) or text[end] in WORD_EDGES
-        if starts_word and ends_word:
-            rest = rest[:start] + " " * (end - start) + rest[end:]
-    return rest
-
-
-def tests_to_skip(text: str, found: Iterable[Secret] = ()) -> Collection[ValueTest]:
-    """Those that no word can pass, besides the secrets that were found."""
-    if len(text) > LONG_TEXT:
-        return ()
-    skipped: Collection[ValueTest] = RANDOMNESS_TESTS
-    for word in filter(may_look_random, without_whole_words(text, found).split()):
-        is_hash = not word.strip("0123456789abcdef.,:()")
-        if not is_hash:
-            return ()
-        skipped = (looks_random, is_very_random)
-    return skipped
-
-
 def places_to_check(text: str) -> list[SecretPlace]:
-    """Compiling them all would make `add` a fifth slower."""
+    """Those that the text has a hint of. Compiling every place and name would make `add` a tenth slower."""
     lower = text.lower()
     hints = {hint for hint in SECRET_HINTS if hint in lower}
     if any(len(word) >= 19 and not word.isalnum() for word in text.replace("=", " ").split()):
         hints.add(LONG_WORD)
-    if not hints:
-        return []
-    skipped = tests_to_skip(text)
-    return [place for place in SECRET_PLACES if hints.intersection(place.hints.split()) and place.test not in skipped]
+    return [place for place in SECRET_PLACES if hints.intersection(place.hints.split())] if hints else []
 
 
-def without_public_names(lower: str) -> str:
-    """Misspell a name such as `cache key`, so that it is not taken for a secret's."""
-    kinds = "|".join(kind for kind in PUBLIC_KINDS if kind in lower)
-    if not kinds:
-        return lower
-    return re.sub(f"((?:{kinds}).?)(?=secret|token|key).", lambda name: name[1] + "x", lower)
-
-
-def values_in(place: SecretPlace, text: str) -> Iterator[tuple[int, int]]:
-    """The start and end of whatever stands in a place."""
-    pattern = place.pattern
-    if place.in_lower_case:
-        pattern = pattern.replace(PASSWORD_NAME, f"(?:{any_present(PASSWORD_NAMES, text) or NOTHING})")
-        pattern = pattern.replace(KEY_NAME, f"(?:{any_present(KEY_NAMES, text) or NOTHING})s?")
-    return (match.span(1) for match in re.finditer(pattern, text))
+def may_have_secrets(text: str) -> bool:
+    return bool(any_present(SECRET_NAMES, text.lower()) or places_to_check(text))
 
 
 def escaped_letter(spelling: str) -> str:
@@ -1075,31 +1105,20 @@ def unescaped(text: str) -> tuple[str, Sequence[int]]:
     return "".join(letters), [0, *accumulate(map(len, spellings))]
 
 
-def secrets_at(places: list[SecretPlace], text: str) -> list[Secret]:
-    """They may overlap."""
-    lower = text.replace("İ", "i").lower()  # that letter alone would become two
-    if any(place.in_lower_case for place in places):
-        lower = without_public_names(lower)
-    secrets: list[Secret] = []
-    skipped: Collection[ValueTest] = ()
-    for place in places:
-        if place.test in skipped:
-            continue
-        values = values_in(place, lower if place.in_lower_case else text)
-        if found := [Secret(start, end, place.what) for start, end in values if place.test(text[start:end])]:
-            secrets += found
-            skipped = tests_to_skip(text, secrets)
-    return secrets
+def unnamed_secrets(text: str) -> Iterator[Secret]:
+    for place in places_to_check(text):
+        for match in re.finditer(place.pattern, text):
+            if place.test(match[1]):
+                yield Secret(*match.span(1), place.what)
 
 
 def find_secrets(text: str) -> list[Secret]:
     """In order. Those that overlap are joined."""
-    places = places_to_check(text)
-    if not places:
+    if not may_have_secrets(text):
         return []
     text, origins = unescaped(text)
     joined: list[Secret] = []
-    for start, end, what in sorted(secrets_at(places, text), key=lambda secret: secret.start):
+    for start, end, what in sorted([*unnamed_secrets(text), *named_secrets(text)], key=lambda secret: secret.start):
         if joined and start < joined[-1].end:
             start, earlier_end, what = joined.pop()
             end = max(end, earlier_end)
@@ -9814,7 +9833,7 @@ def save_refused(call: Call, reply: str) -> str:
     folder = store.local.path("refused") if can_use_store else store.writes + "/refused"
     path = join_path(folder, f"{call.today}-{checksum(reply)}.txt")
     what = "The reply"
-    if len(reply) > 2 * ENTRY_LIMIT and places_to_check(reply):
+    if len(reply) > 2 * ENTRY_LIMIT and may_have_secrets(reply):
         what = "The last megabyte of the reply"
         reply = reply[-ENTRY_LIMIT:].partition(" ")[2]
     try:

@@ -28,7 +28,7 @@ TOKEN = "ghp_" + "a1B2" * 9
 BEGIN, END = "-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----"
 KEY_LINES = ["MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7", "x9Qw3Er7Ty1Ui5Op2As8Df4Gh6Jk0LzXcVb/Nm+Q", "Zq8="]
 
-# Each secret is caught by one row of SECRET_PLACES and by no other.
+# Each secret is caught by one row of SECRET_PLACES or NAMED_PLACES, and by no other.
 ONE_FOR_EACH_PLACE = [
     (BEGIN + "\n{}\n" + END, KEY_LINES[0]),
     ("It is {}", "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"),
@@ -40,9 +40,12 @@ ONE_FOR_EACH_PLACE = [
     ("https://{}@example.com/a.git", "Zx9Qw3Er7Ty1Ui5Op2As8Df4"),
     ("curl -u admin:{} example.com", "hunter2"),
     ("mysql -u root -p{} app", "hunter2"),
+    ("CREATE USER app IDENTIFIED BY '{}'", "hunter2"),
     ("The password is {}", "hunter2"),
+    ("keytool -storepass {}", "hunter2"),
     ("Log in with password {}", "Summertime2024"),
     ("DB_PASSWORD={}", "correcthorse"),
+    ('password = "{}"', "correcthorse"),
     ('passphrase = "{}"', "correct horse battery staple"),
     ("DD_API_KEY={}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
     ("tool --api-key {}", "0f3a9c41d7e2b8560f3a9c41d7e2b856"),
@@ -194,42 +197,95 @@ def test_each_name_of_a_secret_is_known_with_no_other_beside_it(start):
     assert masked_plainly(start + "0f3a9c41d7e2b8560f3a9c41d7e2b856") == start + "[masked]"
 
 
-@pytest.mark.parametrize("row", range(len(vardemem.SECRET_PLACES)))
-def test_without_any_one_place_some_example_leaks(monkeypatch, row):
-    places = list(vardemem.SECRET_PLACES)
-    places[row] = vardemem.SecretPlace("nothing", places[row].hints, "(?!)()", bool)
-    monkeypatch.setattr(vardemem, "SECRET_PLACES", tuple(places))
+@pytest.mark.parametrize(
+    "table, row",
+    [(table, row) for table in ("SECRET_PLACES", "NAMED_PLACES") for row in range(len(getattr(vardemem, table)))],
+)
+def test_without_any_one_place_some_example_leaks(monkeypatch, table, row):
+    places = getattr(vardemem, table)
+    monkeypatch.setattr(vardemem, table, places[:row] + places[row + 1 :])
     assert any(shows(vardemem.mask(form.format(secret)), secret) for form, secret in ONE_FOR_EACH_PLACE)
 
 
-@pytest.mark.parametrize("word", ["auth/keys.py", "`src/billing/worker.py`", "getUserToken", "TASK-001", "2026-03-04"])
-def test_a_readable_name_beside_a_secrets_name_is_spared_the_patterns_for_random_values(word):
-    places = vardemem.places_to_check(f"Moved the API token and the password check, see {word}")
-    assert [place.pattern for place in places if place.test in vardemem.RANDOMNESS_TESTS] == []
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "API_KEY=0f3a9c41d7e2b8560f3a9c41d7e2b856;X-API-Key: <hex 32>",
+        "SLACK_TOKEN=xoxb-your-token-here;x-auth-token: <uuid 0>",
+        'KEY = "myapp.auth.accessToken", SECRET_KEY_BASE=<hex 256>',
+        'token = default, source.setPassword("<password 16>");',
+        '<input autocomplete="current-password"> requirepass <password 12>',
+    ],
+)
+def test_a_name_that_stands_where_a_value_could_still_has_its_secret_masked(shape):
+    assert [text for text, secret in examples(shape, 20) if shows(vardemem.mask(text), secret)] == []
 
 
-def test_a_hash_is_spared_the_patterns_that_only_a_random_value_can_pass():
-    places = vardemem.places_to_check("Fixed the token refresh (9fceb02).")
-    assert {place.test for place in places} == {vardemem.looks_like_key}
+def test_a_long_value_full_of_names_is_not_read_again_for_each():
+    text = "token=" * 5000
+    names = vardemem.secret_names(text, text)
+    assert len(names) == 5000
+    read = sum(end - start for start, end in vardemem.values_after(names, vardemem.GIVEN_VALUE, text))
+    assert len(text) < read < 10 * len(text)
 
 
-def test_a_long_text_is_not_taken_apart_word_by_word(monkeypatch):
-    monkeypatch.setattr(vardemem, "may_look_random", lambda word: pytest.fail("10 MB would take 9 s this way"))
-    assert vardemem.mask("[" + "1," * 20_000 + "] " + TOKEN).endswith("1,] [masked token]")
+@pytest.mark.parametrize("option", ["--password", "--passwd", "--passphrase", "--pw", "-dbpassword", "-keypass"])
+def test_after_an_option_for_a_password_a_short_one_is_masked(option):
+    assert vardemem.mask(f"tool {option} hunter2 x") == f"tool {option} [masked password] x"
 
 
-def test_sparing_those_patterns_changes_no_result(monkeypatch):
-    chance = random.Random(1)
-    parts = "auth worker get Token py Q Summer c0rrect v1 2024 abcdefabcdefabcd ABCD xkqjz Xk é".split()
-    parts.append("12345678-1234-4234-8234-123456789012")
-    texts = []
-    for shape in MASK * 15:
-        value = "".join(chance.choice(parts) + chance.choice(["", *"-_/.!;"]) for _ in range(chance.randint(1, 6)))
-        texts.append(PLACEHOLDER.sub(value, shape))
-    masked = list(map(vardemem.mask, texts))
-    monkeypatch.setattr(vardemem, "tests_to_skip", lambda text, found=(): ())
-    assert list(map(vardemem.mask, texts)) == masked
-    assert 0.2 < sum(one != other for one, other in zip(texts, masked)) / len(texts) < 0.8
+@pytest.mark.parametrize(
+    "form",
+    [
+        "The key: {}",
+        "cache_key={}",
+        "cacheKey={}",
+        "page token: {}",
+        "Cookie: {}",
+        "the token {}",
+        "token_id={}",
+        "--token-file {}",
+        "--cache-key {}",
+    ],
+)
+def test_a_hash_after_a_name_that_is_not_surely_a_secrets_is_left_alone(form):
+    text = form.format("0f3a9c41d7e2b8560f3a9c41d7e2b856")
+    assert vardemem.mask(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cache key: Zx9Qw3Er7Ty1Ui5Op2As8Df4",
+        "Copied cookies.py /tmp/tmpz2nikr4y/Xq9Zk",
+        "PASSWORD_HINT=hunter2",
+        "The password hunter2 is the example",
+        "The password summertime2024 is the example",
+        "The password Summer2024 is the example",
+        "The token Summertime2024 is the example",
+        'token = "correcthorse"',
+        "db_password=correcthorse",
+    ],
+)
+def test_a_value_that_is_not_random_enough_for_its_name_or_whose_name_is_public_is_left_alone(text):
+    assert vardemem.mask(text) == text
+
+
+@pytest.mark.parametrize(
+    "form, secret, kind",
+    [
+        ("ALTER ROLE app PASSWORD '{}'", "hunter2", "password"),
+        ("host_auth={}", "0f3a9c41d7e2b8560f3a9c41d7e2b856", "secret"),
+        ("Used the API key {} once", "0f3a9c41d7e2b8560f3a9c41d7e2b856", "secret"),
+        ("Used the password {} once", "0f3a9c41d7e2b8560f3a9c41d7e2b856", "secret"),
+        ("İİİİİİ password={} on", "hunter2", "password"),
+        ("DB_PASSWORD={}", "Zx9Qw3Er7Ty1Ui5Op2As8Df4", "password"),
+        *((name + "={}", "correcthorse", "password") for name in ("PASSWD", "DB_PASS", "SECRET_KEY")),
+        *((name + ": '{}'", "correcthorse", "password") for name in ("passwd", "app_secret", "secret_key")),
+    ],
+)
+def test_each_kind_of_name_has_its_secret_masked_as_what_it_is(form, secret, kind):
+    assert vardemem.mask(form.format(secret)) == form.format(f"[masked {kind}]")
 
 
 @pytest.mark.parametrize("prefix", VENDOR_PREFIXES)
