@@ -2215,7 +2215,7 @@ class Store:
         self.local = self.synced_local if self.is_synced else Local(root + "/local")
         self.hook_state = Local(self.private + "/local") if self.shared else self.local
         self.personal_root = join_path(data_home, PERSONAL)
-        self.is_personal = real_path(root) == real_path(self.personal_root)
+        self.is_personal = name == PERSONAL
         self.warning = ""  # why this may not be the store that the user expects, and the remedy
 
     def areas(self) -> dict[str, str]:
@@ -3257,7 +3257,9 @@ class Loader:
         stamps = {well_formed(name): stamp for name, stamp in files.items() if stamp != SUBFOLDER}
         known = dict(self.db.execute("SELECT name, stamp FROM files WHERE folder = ?", (folder,)))
         in_journal = self.areas[self.area_folder(folder)] == "journal"
-        for name in {name for name, _ in stamps.items() ^ known.items()}:
+        new_or_changed = [name for name, stamp in stamps.items() if stamp != known.get(name)]
+        gone = known.keys() - stamps.keys()
+        for name in [*new_or_changed, *gone]:
             yield FileChange(folder, name, stamps.get(name), day_of_file(name) if in_journal else "")
 
     def load(self, scan: dict[str, dict[str, int]], deadline: float, progress: Progress) -> bool:
@@ -4578,9 +4580,9 @@ class StandIns:
         texts = [part.text.rstrip(".") for part in sorted(parts, key=lambda part: part.span)]
         return "; ".join(clip_evenly(texts, LINE_LIMIT - len(rest))) + rest
 
-    def from_headlines(self, start: int, end: int) -> str:
+    def from_headlines(self, line: SpineLine, start: int, end: int) -> str:
         first, last = self.days.numbers[start], self.days.numbers[end - 1]
-        key = f"{first} {last} {sum(self.days.stamps[start:end])} {sum(self.days.digests[start:end])}"
+        key = f"{line['version']} {sum(self.days.stamps[start:end])}"
         self.used[key] = str(self.saved.get(key) or most_telling(self.memory.index.headlines(first, last)))
         return self.used[key]
 
@@ -4612,7 +4614,8 @@ def lines_for(memory: Memory, days: Days, budget: int, stand_ins: StandIns) -> l
         elif line["days"] == 1:
             line.update({"text": day_lines[days.numbers[start]], "written": True})
         else:
-            line.update({"text": stand_ins.from_parts(line) or stand_ins.from_headlines(start, end), "written": False})
+            text = stand_ins.from_parts(line) or stand_ins.from_headlines(line, start, end)
+            line.update({"text": text, "written": False})
     return lines
 
 
