@@ -23,7 +23,7 @@ Invariants:
   - An operation is declared once, learns of the world only from its `Call`, and returns data. Surfaces print and exit.
   - Whatever is shortened says how much is missing, and which command shows the rest.
   - Paths have forward slashes on every system, and are made with `join_path`, `real_path` and their like.
-  - A command imports only what it uses, since start-up is most of its time. A hook may not call an operation.
+  - A command imports only what it uses, since start-up is most of its time. See also Bytecode.
 
 Sections, each of which uses only those before it:
 
@@ -41,7 +41,7 @@ Sections, each of which uses only those before it:
   Hosts     Transcripts, Hosts, Automatic entries
   Exchange  Markdown sections, Markdown notes, Vem's folder, Git history, Past sessions, Versions of a note,
             Checking records, Import, Sources, Export
-  Agents    Notes, The page, The pack, Sessions, Occasions, Bytecode for hooks, The launcher, Hooks, Host settings,
+  Agents    Notes, The page, The pack, Sessions, Occasions, Bytecode, The launcher, Hooks, Host settings,
             Installing, The doctor, The self-test
   Surfaces  Serving, MCP, The review page, HTTP, The environment, The hook command, The command line
 """
@@ -65,7 +65,6 @@ if TYPE_CHECKING:
     import subprocess
     from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
     from concurrent.futures import Future
-    from types import CodeType
     from typing import IO, Any, Literal, NoReturn, TypedDict, TypeVar, Union
 
     Data = dict[str, Any]
@@ -12865,25 +12864,44 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 
 
 # ======================================================================================================================
-# Bytecode for hooks: leaving out what they never run
+# Bytecode: sparing the commonest commands the code that they never run
 # ======================================================================================================================
 
 
-# Hooks run no operation. The operations, and what only they use, are two fifths of this file, and loading them would
-# add about a tenth to a short hook. So the launcher imports this file for hooks through a link of their own, for which
-# Python keeps a separate cache, and we trim that cache. If the file changes, Python compiles all of it again.
+# Hooks, `hello` and `add` use three fifths of this file. Leaving out the rest saves a tenth of `add`. So the
+# file is compiled twice, whole and trimmed, and Python's cache of it becomes a few lines that choose between the two.
+# Python still checks that cache against the source, so any change to this file undoes it all.
 
-HOOK_FOLDER = "/for-hooks"  # beside the launcher; hooks/session_start.py makes one too
+QUICK_OPERATIONS = ("hello", "add")  # each is the name of a command, and of its function
 CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
+CHOOSER = """
+import gc, marshal, os, sys
+
+def chosen_code():
+    is_command = sys.flags.isolated or os.path.basename(sys.argv[0]).startswith("vardemem")
+    wants_help = "-h" in sys.argv or "--help" in sys.argv
+    is_quick = is_command and len(sys.argv) > 1 and sys.argv[1] in {commands} and not wants_help
+    try:
+        with open(__spec__.cached + (".trimmed" if is_quick else ".whole"), "rb", buffering=0) as file:
+            if file.read({length}) == {header}:
+                return marshal.loads(file.read())
+    except OSError:
+        pass
+    del globals()["chosen_code"]  # so that `split_cache` makes the files again
+    return __spec__.loader.source_to_code(__spec__.loader.get_data(__file__), __file__)
+
+gc.set_threshold(50_000)
+exec(chosen_code())
+"""
 
 
-def plain_definitions(module: ast.Module) -> dict[str, ast.stmt]:
-    """The constants, classes and functions of a module, by name. Operations have a decorator, and are left out."""
+def definitions_in(module: ast.Module) -> dict[str, ast.stmt]:
+    """The constants, classes and functions of a module, by name."""
     import ast
 
     definitions: dict[str, ast.stmt] = {}
     for statement in module.body:
-        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) and not statement.decorator_list:
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
             definitions[statement.name] = statement
         elif isinstance(statement, ast.Assign):
             definitions[ast.unparse(statement.targets[0])] = statement
@@ -12892,34 +12910,48 @@ def plain_definitions(module: ast.Module) -> dict[str, ast.stmt]:
     return definitions
 
 
-def code_for_hooks(path: str) -> CodeType:
-    """This file's imports and `if` blocks, the last of which calls `launch`, and all that those lead to by name."""
+def trimmed(module: ast.Module) -> ast.Module:
+    """Its QUICK_OPERATIONS, its imports and its `if` blocks, the last of which calls `launch`, and all that those
+    lead to by name."""
     import ast
 
-    module = ast.parse(read_text(path), path)
-    unused = plain_definitions(module)
-    kept: list[ast.stmt] = [one for one in module.body if isinstance(one, (ast.Import, ast.ImportFrom, ast.If))]
-    for statement in kept:  # the list grows until nothing new is named
+    unused = definitions_in(module)
+    needed: list[ast.stmt] = [one for one in module.body if isinstance(one, (ast.Import, ast.ImportFrom, ast.If))]
+    needed += [unused.pop(name) for name in QUICK_OPERATIONS]
+    for statement in needed:  # the list grows until nothing new is named
         names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-        kept += [unused.pop(name) for name in names if name in unused]
-    module.body = sorted(kept, key=lambda statement: statement.lineno)
-    return compile(module, path, "exec", optimize=2)
+        needed += [unused.pop(name) for name in names if name in unused]
+    return ast.Module(sorted(needed, key=lambda statement: statement.lineno), type_ignores=[])
 
 
-def trim_hook_cache() -> None:
-    """If this hook had to load the operations, spare the next ones that. It takes half a second."""
-    if not (OPERATIONS and os.path.dirname(__file__).endswith(HOOK_FOLDER)):
-        return
-    import importlib.util
+def write_caches(cache: str) -> None:
+    import ast
     import marshal
 
-    cache = importlib.util.cache_from_source(__file__)
-    if sys.dont_write_bytecode or not is_writable(os.path.dirname(cache)):
-        return
-    with open(cache, "rb") as file:
+    with open(cache, "r+b") as file:  # where nothing may be written, this fails before any time is spent
         header = file.read(CACHE_HEADER_BYTES)  # before the source, so that it never vouches for older code
-    content = header + marshal.dumps(code_for_hooks(__file__))
-    replace_file(cache, content.decode("utf-8", "surrogateescape"))
+    module = ast.parse(read_text(__file__), __file__)
+    chooser = CHOOSER.format(commands=("hook", *QUICK_OPERATIONS), length=CACHE_HEADER_BYTES, header=header)
+    codes = {
+        cache + ".whole": compile(module, __file__, "exec", dont_inherit=True),
+        cache + ".trimmed": compile(trimmed(module), __file__, "exec", dont_inherit=True, optimize=2),
+        cache: compile(chooser, "<chooser>", "exec", dont_inherit=True),
+    }
+    for path, code in codes.items():
+        replace_file(path, (header + marshal.dumps(code)).decode("utf-8", "surrogateescape"))
+        os.chmod(path, os.stat(cache).st_mode)
+
+
+def split_cache() -> None:
+    """It takes a second, once for each version of this file. If it fails, commands are only slower."""
+    cache = __spec__.cached if __spec__ else None  # the lone script has none
+    is_done = "chosen_code" in globals()
+    if is_done or not cache or sys.dont_write_bytecode or not is_writable(os.path.dirname(cache)):
+        return
+    try:
+        write_caches(cache)
+    except (OSError, SyntaxError, KeyboardInterrupt):  # the source may be in the middle of an upgrade
+        pass
 
 
 # ======================================================================================================================
@@ -12930,7 +12962,6 @@ def trim_hook_cache() -> None:
 LAUNCHER = """#!/bin/sh
 # Written by vardemem. It imports the module, so that Python need not compile it on every run.
 folder={folder}
-[ "$1" = hook ] && folder={for_hooks}
 [ -e "$folder/vardemem.py" ] || folder={spare}
 python={python}
 [ -x "$python" ] || for python in {base} python3 /usr/bin/python3 /usr/local/bin/python3 /opt/homebrew/bin/python3; do
@@ -12946,14 +12977,12 @@ set python="{python}"
 if not exist %python% set python=py -3
 %python% -I -S -c "{code}" "%folder%" %*
 """
-LAUNCH_CODE = (
-    "import gc, sys; gc.set_threshold(50_000); sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()"
-)
+LAUNCH_CODE = "import sys; sys.path.append(sys.argv.pop(1)); import vardemem; vardemem.launch()"
 
 
 def launcher_path(call: Call) -> str:
     """The launcher that started this process, or else the one for this file."""
-    folder = os.path.dirname(absolute_path(__file__)).removesuffix("/spare").removesuffix(HOOK_FOLDER)
+    folder = os.path.dirname(absolute_path(__file__)).removesuffix("/spare")
     if not os.path.dirname(folder).endswith("/vardemem/launch"):
         folder = join_path(call.data_home, "launch", checksum(real_path(__file__)))
     return join_path(folder, "vardemem")
@@ -12978,7 +13007,7 @@ def cmd_launcher(paths: dict[str, str], home: str) -> str:
 
 
 def make_launcher(call: Call, even_if_current: bool = False) -> None:
-    """Beside it go links to this file, and a spare copy for when they break. On Windows a link needs special
+    """Beside it go a link to this file, and a spare copy for when that breaks. On Windows a link needs special
     rights, so there it names this file's folder."""
     path = launcher_path(call)
     folder = os.path.dirname(path)
@@ -12990,16 +13019,12 @@ def make_launcher(call: Call, even_if_current: bool = False) -> None:
 
     make_private_folder(folder)
     if not WINDOWS:
-        make_private_folder(folder + HOOK_FOLDER)
-        for place, target in ((folder, real_path(__file__)), (folder + HOOK_FOLDER, "../vardemem.py")):
-            with contextlib.suppress(FileExistsError):
-                os.symlink(target, place + "/vardemem.py")
+        with contextlib.suppress(FileExistsError):
+            os.symlink(real_path(__file__), folder + "/vardemem.py")
     replace_file(spare, read_exactly(__file__))
     os.utime(spare, ns=(changed, changed))
-    source = os.path.dirname(real_path(__file__)) if WINDOWS else folder
     words = {
-        "folder": source,
-        "for_hooks": source if WINDOWS else folder + HOOK_FOLDER,
+        "folder": os.path.dirname(real_path(__file__)) if WINDOWS else folder,
         "spare": folder + "/spare",
         "python": slashed(sys.executable),
         "base": real_path(sys.executable),
@@ -13162,13 +13187,13 @@ class Hook:
         names = repositories_below(self.call.folder) if (self.event, self.part) == ("start", 1) else []
         if not names:
             return {}
-        init = self.call.own_command + " init"
+        init_command = self.call.own_command + " init"
         listed = ", ".join(Budget(5, 300).take(map(one_line, names)))
         return failure_output(
             self.call.host,
             self.event,
             f"vardemem has no page for this session, whose folder is in no repository. It is above {len(names):,}, "
-            f"each with its own memory: {listed}. Start in one, or give this folder its own: {init}",
+            f"each with its own memory: {listed}. Start in one, or give this folder its own: {init_command}",
         )
 
     def text(self, key: str) -> str:
@@ -13291,9 +13316,9 @@ class Hook:
         if self.part == 1:
             try:
                 self.offer_command()
-                trim_hook_cache()
             except OSError:  # the page matters more
                 pass
+            split_cache()
         return self.deliver(self.begin_session)
 
     def subagent(self) -> HookOutput:
@@ -13343,9 +13368,9 @@ class Hook:
         asking = (
             f"vardemem: since its last diary entry this session has {work}. Record it for the next session, then stop."
         )
-        sources, roll = summing_up(call, REMINDER_BYTES - size(asking + add_form(call)))
+        sources, roll_lines = summing_up(call, REMINDER_BYTES - size(asking + add_form(call)))
         session.state["reminded"] = call.clock()
-        return "\n".join([asking, *sources, add_form(call), *roll])
+        return "\n".join([asking, *sources, add_form(call), *roll_lines])
 
     def may_continue(self) -> bool:
         """Whether to make the agent go on. With nobody attending, its next reply would replace the answer."""
@@ -15732,11 +15757,13 @@ def main(argv: Sequence[str]) -> int:
         return error.status if isinstance(error, Refusal) else 1
 
 
-def launch(*command: str) -> NoReturn:
+def launch() -> NoReturn:
     """Run as a process of our own. Not collecting what is loaded, nor taking it apart at the end, saves a tenth."""
     gc.freeze()
-    if status := main([*command, *sys.argv[1:]]):
+    if status := main(sys.argv[1:]):
         sys.exit(status)
+    if "hook" not in sys.argv:  # only the start hook has the time, and it does so itself
+        split_cache()
     os._exit(0)  # after a success, every file is closed and the output is flushed
 
 

@@ -96,12 +96,11 @@ class World:
     def share_bytecode(self):
         """Each test's launcher would otherwise compile the program anew."""
         for folder in self.home.glob(".local/share/vardemem/launch/*"):
-            for name, place in (("launcher", folder), ("hooks", folder / "for-hooks")):
-                if not (place / "__pycache__").exists() and (place / "vardemem.py").resolve() == SCRIPT:
-                    shared = Path(COMMAND).with_name(name)
-                    shared.mkdir(exist_ok=True)
-                    with contextlib.suppress(FileExistsError):  # hooks start side by side
-                        (place / "__pycache__").symlink_to(shared)
+            if not (folder / "__pycache__").exists() and (folder / "vardemem.py").resolve() == SCRIPT:
+                shared = Path(COMMAND).with_name("launcher")
+                shared.mkdir(exist_ok=True)
+                with contextlib.suppress(FileExistsError):  # hooks start side by side
+                    (folder / "__pycache__").symlink_to(shared)
 
     def call(self):
         call = vardemem.Call(
