@@ -12950,7 +12950,7 @@ def split_cache() -> None:
         return
     try:
         write_caches(cache)
-    except (OSError, SyntaxError, KeyboardInterrupt):  # the source may be in the middle of an upgrade
+    except (OSError, SyntaxError):  # the source may be in the middle of an upgrade
         pass
 
 
@@ -15759,11 +15759,11 @@ def main(argv: Sequence[str]) -> int:
 
 def launch() -> NoReturn:
     """Run as a process of our own. Not collecting what is loaded, nor taking it apart at the end, saves a tenth."""
+    if "hook" not in sys.argv:  # of the hooks only a start has the time, and it sees to that itself
+        split_cache()
     gc.freeze()
     if status := main(sys.argv[1:]):
         sys.exit(status)
-    if "hook" not in sys.argv:  # only the start hook has the time, and it does so itself
-        split_cache()
     os._exit(0)  # after a success, every file is closed and the output is flushed
 
 

@@ -100,7 +100,7 @@ def test_after_the_first_command_only_the_quick_ones_load_less_and_all_work(worl
     installed.run("add", "Second entry")
     assert world.texts() == ["Planted entry", "Second entry"]
     installed.run("add", "Never deploy on Fridays", "--type", "constraint")
-    assert "Never deploy on Fridays" in world.journal()
+    assert "Never deploy on Fridays" in installed.run("rule", "list", "--pending")
     assert "Second entry" in installed.run("hello")
     assert "Planted entry" in installed.run("recall", "planted")
     for asking in (["add", "--help"], ["hello", "-h"], ["hook", "--help"], ["help"]):
