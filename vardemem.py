@@ -1316,8 +1316,10 @@ class TimeLimit:
     def __init__(self, seconds: float, error: Refusal) -> None:
         self.seconds = max(seconds, 0.001)
         self.error = error
+        self.has_passed = False
 
     def give_up(self, *frame: object) -> NoReturn:
+        self.has_passed = True
         raise self.error
 
     def __enter__(self) -> None:
@@ -2756,7 +2758,7 @@ def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
     singles = [(len(days) - 1, len(days))]
     blocks: list[tuple[float, int, int, int]] = []  # (width for its age, start, end, width), sorted
 
-    def add(start: int, end: int) -> None:
+    def add_block(start: int, end: int) -> None:
         width = 1 << (days[start] ^ days[end - 1]).bit_length()  # the least aligned block that holds them
         if width == 1:
             singles.append((start, end))
@@ -2764,7 +2766,7 @@ def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
             age = days[-1] - days[start] // width * width
             bisect.insort(blocks, (width / age, start, end, width))
 
-    add(0, len(days) - 1)
+    add_block(0, len(days) - 1)
     while blocks:
         _, start, end, width = blocks[-1]
         middle = bisect.bisect_left(days, days[start] // width * width + width // 2, start, end)
@@ -2773,7 +2775,7 @@ def cover(days: Sequence[int], budget: int) -> list[tuple[int, int]]:
             break
         blocks.pop()
         for pair in zip(cuts, cuts[1:]):
-            add(*pair)
+            add_block(*pair)
     return sorted(singles + [(start, end) for _, start, end, _ in blocks])
 
 
@@ -3172,8 +3174,10 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 13  # raise it whenever the schema or anything derived into it changes
-DAY_SHIFT = 22  # an entry's row number, `n`, is its day number and then its position in the day
+SCHEMA_VERSION = 14  # raise it whenever the schema or anything derived into it changes
+# An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
+# power of two the row numbers would collide in Python's sets.
+ROWS_PER_DAY = 4_194_319
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
@@ -3198,7 +3202,7 @@ def of_type(*types: str) -> str:
 
 
 def rows_of_days(first: int, last: int) -> tuple[int, int]:
-    return first << DAY_SHIFT, ((last + 1) << DAY_SHIFT) - 1
+    return first * ROWS_PER_DAY, (last + 1) * ROWS_PER_DAY - 1
 
 
 def entries_from(rows: Iterable[Any]) -> dict[int, Entry]:
@@ -3369,7 +3373,7 @@ class Loader:
     def delete_rows(self, first: int, last: int) -> None:
         """Delete the end of a day. The full-text table needs the old text for that, of the rows that it has."""
         self.note_marks(self.db.execute("SELECT * FROM marks WHERE n BETWEEN ? AND ?", (first, last)))
-        waiting = self.db.execute("SELECT start FROM unsearched WHERE day = ?", (first >> DAY_SHIFT,)).fetchone()
+        waiting = self.db.execute("SELECT start FROM unsearched WHERE day = ?", (first // ROWS_PER_DAY,)).fetchone()
         change_search(self.db, first, waiting[0] - 1 if waiting else last, remove=True)
         for table in ("entries", "marks"):
             self.db.execute(f"DELETE FROM {table} WHERE n BETWEEN ? AND ?", (first, last))
@@ -3384,7 +3388,7 @@ class Loader:
                 self.load_day(day)
         for id in self.marked["supersedes"]:
             for (n,) in self.db.execute("SELECT n FROM entries WHERE id = ?", (id,)).fetchall():
-                self.describe_day(n >> DAY_SHIFT)
+                self.describe_day(n // ROWS_PER_DAY)
         for key in self.marked["task"]:
             self.load_task(key)
         if self.marked["task"]:
@@ -3745,8 +3749,8 @@ class Index(IndexFile):
         """The weightiest standing entries of some days, oldest first, and how many there are in all."""
         rows = rows_of_days(*map(day_number, days))
         chosen = f"FROM entries WHERE n BETWEEN ? AND ? AND type IN {sql_list(types)} AND {NOT_SUPERSEDED}"
-        position = f"n & {2**DAY_SHIFT - 1}"
-        shuffled_day = f"n * 40503 >> {DAY_SHIFT} & 65535"  # so that equals are spread over the days
+        position = f"n % {ROWS_PER_DAY}"
+        shuffled_day = f"n / {ROWS_PER_DAY} * 40503 % 65536"  # so that equals are spread over the days
         best = f"SELECT n {chosen} ORDER BY weight DESC, {position}, {shuffled_day} LIMIT {limit}"
         return self.entries(f"n IN ({best}) ORDER BY n", *rows), self.value(f"SELECT count(*) {chosen}", *rows)
 
@@ -6170,7 +6174,7 @@ class Ranking:
 
     def favour(self, n: int) -> float:
         """The factor for an entry's files and its day."""
-        day = n >> DAY_SHIFT
+        day = n // ROWS_PER_DAY
         factor = 1 + FILE_BONUS * self.closeness.get(n, 0)
         if self.query.days and self.query.days[0] <= day <= self.query.days[-1] + DAYS_LATE:
             factor *= DATE_FACTOR
@@ -6422,8 +6426,8 @@ def dated_matches(index: Index, query: Query, filters: Filters, length: int) -> 
     """For a short question about some days. If none of their entries has its words, they lead all the same."""
     ranked = ranked_matches(index, query, filters, length)
     late = range(query.days[0], query.days[-1] + DAYS_LATE + 1)
-    if query.words and any(n >> DAY_SHIFT in late for n in ranked.rows):
-        in_time = sorted(ranked.rows, key=lambda n: n >> DAY_SHIFT not in late)
+    if query.words and any(n // ROWS_PER_DAY in late for n in ranked.rows):
+        in_time = sorted(ranked.rows, key=lambda n: n // ROWS_PER_DAY not in late)
         return Matches(in_time, ranked.total, ranked.is_partial)
     first, last = rows_of_days(query.days[0], query.days[-1])
     order = f"type IN {sql_list(DIARY_TYPES)} DESC, weight DESC, n DESC"
@@ -6434,15 +6438,22 @@ def dated_matches(index: Index, query: Query, filters: Filters, length: int) -> 
 
 
 def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, length: int) -> Matches:
-    """Newest first. A pattern that backtracks without end is stopped."""
-    too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
+    """Newest first. A pattern that backtracks without end is stopped. Testing the rows inside SQLite saves a tenth."""
+    import sqlite3
+
     search = pattern.search
-    rows = index.db.execute(f"SELECT n, text FROM entries WHERE {filters.condition} ORDER BY n", filters.values)
+    index.db.create_function("is_match", 1, lambda text: search(text.decode("utf-8", "replace")) is not None)
+    content = "CAST(ifnull(text, '') AS BLOB)"  # so that not even a damaged row makes `is_match` fail
+    query = f"SELECT n FROM entries WHERE is_match({content}) AND {filters.condition} ORDER BY n"
+    too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
+    limit = TimeLimit(PATTERN_SECONDS, too_slow)
     try:
-        with TimeLimit(PATTERN_SECONDS, too_slow):
-            found = [n for n, text in rows if search(text)]
-    finally:
-        rows.close()  # or it would keep all writers out
+        with limit:
+            found = [n for (n,) in index.rows(query, *filters.values)]
+    except sqlite3.OperationalError as error:
+        if "user-defined function" not in str(error):
+            raise
+        raise too_slow if limit.has_passed else KeyboardInterrupt from None  # SQLite hides what stopped `is_match`
     return Matches(found[::-1][:length], len(found))
 
 
@@ -7396,8 +7407,9 @@ RARE = 5  # entries that may have an identifier; one more for each 2,000 in the 
 WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
 ERROR_SHORTLIST = 15  # an entry that describes an error has most of its words, so a rough score finds it
 GIST = 600  # characters from each end of a long text
-ERROR_LINE = (  # looking ahead for the first letter saves 30 ms on a log of 1 MB
-    r"(?=[EeFfPp])(?:(?i:error|exception|fatal|panic)\w{0,30}(?: \w{1,30})?[:\[]|\bE[A-Z]{5,}\b)"
+ERROR_LINE = (  # taking the first letter by itself saves over 30 ms on a log of 1 MB
+    r"[EeFfPp](?:(?i:rror(?<=error)|xception(?<=exception)|atal(?<=fatal)|anic(?<=panic))\w{0,30}(?: \w{1,30})?[:\[]"
+    r"|(?<=\bE)[A-Z]{5,}\b)"
 )
 TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|could not|unable|undefined|invalid|timed out"
 CLOSING_LINE = r"\d (?:errors?|failed)|exit (?:status|code)"  # it says only that something went wrong
@@ -7895,9 +7907,9 @@ def is_waiting(task: Task, by_key: dict[str, Task]) -> bool:
     return task["status"] == "blocked" and not task.get("blocked_by")
 
 
-def ready_tasks(memory: Memory, among: list[Task]) -> list[Task]:
+def ready_tasks(all_open: list[Task], among: list[Task]) -> list[Task]:
     """Those that are to do, have no open subtask, and wait on nothing, nor does a task above them. By priority."""
-    by_key = {task["key"]: task for task in filter_tasks(memory.index, "open")[0]}
+    by_key = {task["key"]: task for task in all_open}
     has_subtasks = set(map(held_parent, by_key.values()))
     ready = []
     for task in filter(is_open, among):
@@ -8097,7 +8109,9 @@ def list_tasks(call: Call, status: str = "", cycle: str = "", limit: int | None 
     board = Board(call)
     chosen = (state, coerce(STATUSES, status) if status else "", board.find(cycle, "cycle")["key"] if cycle else "")
     if only.get("ready"):
-        tasks = ready_tasks(call.memory, among=filter_tasks(board.index, *chosen)[0])
+        all_open, _ = filter_tasks(board.index, "open")
+        among = all_open if chosen == ("open", "", "") else filter_tasks(board.index, *chosen)[0]
+        tasks = ready_tasks(all_open, among)
         total = len(tasks)
     else:
         tasks, total = filter_tasks(board.index, *chosen, limit=limit)
@@ -12868,21 +12882,21 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 # ======================================================================================================================
 
 
-# Hooks, `hello` and `add` use three fifths of this file. Leaving out the rest saves a tenth of `add`. So the
-# file is compiled twice, whole and trimmed, and Python's cache of it becomes a few lines that choose between the two.
-# Python still checks that cache against the source, so any change to this file undoes it all.
+# Hooks use three fifths of this file, and the commonest commands little more. Leaving out the rest saves a tenth of
+# `add`. So the file is compiled whole, and trimmed for each of the two, and Python's cache of it becomes a few lines
+# that choose. Python still checks that cache against the source, so any change to this file undoes it all.
 
-QUICK_OPERATIONS = ("hello", "add")  # each is the name of a command, and of its function
+QUICK_OPERATIONS = ("hello", "add", "recall")  # each is the name of a command, and of its function
 CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
 CHOOSER = """
 import gc, marshal, os, sys
 
 def chosen_code():
-    is_command = sys.flags.isolated or os.path.basename(sys.argv[0]).startswith("vardemem")
-    wants_help = "-h" in sys.argv or "--help" in sys.argv
-    is_quick = is_command and len(sys.argv) > 1 and sys.argv[1] in {commands} and not wants_help
+    is_vardemem = sys.flags.isolated or os.path.basename(sys.argv[0]).startswith("vardemem")
+    wants_help = "-h" in sys.argv or "--help" in sys.argv  # which needs the docstrings
+    command = sys.argv[1] if is_vardemem and len(sys.argv) > 1 and not wants_help else ""
     try:
-        with open(__spec__.cached + (".trimmed" if is_quick else ".whole"), "rb", buffering=0) as file:
+        with open(__spec__.cached + {endings}.get(command, ".whole"), "rb", buffering=0) as file:
             if file.read({length}) == {header}:
                 return marshal.loads(file.read())
     except OSError:
@@ -12910,14 +12924,27 @@ def definitions_in(module: ast.Module) -> dict[str, ast.stmt]:
     return definitions
 
 
-def trimmed(module: ast.Module) -> ast.Module:
-    """Its QUICK_OPERATIONS, its imports and its `if` blocks, the last of which calls `launch`, and all that those
-    lead to by name."""
+def remove_types(module: ast.Module) -> None:
+    """Take out what only mypy reads. The annotations of a Record stay, since they name its fields."""
+    import ast
+
+    for node in ast.walk(module):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.If) and isinstance(node.test, ast.Name) and node.test.id == "TYPE_CHECKING":
+            node.body = [ast.copy_location(ast.Pass(), node)]
+
+
+def trimmed(module: ast.Module, operations: Iterable[str]) -> ast.Module:
+    """These operations, its imports and its `if` blocks, the last of which calls `launch`, and all that those lead to
+    by name."""
     import ast
 
     unused = definitions_in(module)
     needed: list[ast.stmt] = [one for one in module.body if isinstance(one, (ast.Import, ast.ImportFrom, ast.If))]
-    needed += [unused.pop(name) for name in QUICK_OPERATIONS]
+    needed += [unused.pop(name) for name in operations]
     for statement in needed:  # the list grows until nothing new is named
         names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
         needed += [unused.pop(name) for name in names if name in unused]
@@ -12931,11 +12958,14 @@ def write_caches(cache: str) -> None:
     with open(cache, "r+b") as file:  # where nothing may be written, this fails before any time is spent
         header = file.read(CACHE_HEADER_BYTES)  # before the source, so that it never vouches for older code
     module = ast.parse(read_text(__file__), __file__)
-    chooser = CHOOSER.format(commands=("hook", *QUICK_OPERATIONS), length=CACHE_HEADER_BYTES, header=header)
+    remove_types(module)
+    endings = {"hook": ".hooks", **dict.fromkeys(QUICK_OPERATIONS, ".quick")}
+    chooser = CHOOSER.format(endings=endings, length=CACHE_HEADER_BYTES, header=header)
     codes = {
-        cache + ".whole": compile(module, __file__, "exec", dont_inherit=True),
-        cache + ".trimmed": compile(trimmed(module), __file__, "exec", dont_inherit=True, optimize=2),
-        cache: compile(chooser, "<chooser>", "exec", dont_inherit=True),
+        cache + ".whole": compile(module, __file__, "exec"),
+        cache + ".hooks": compile(trimmed(module, ()), __file__, "exec", optimize=2),
+        cache + ".quick": compile(trimmed(module, QUICK_OPERATIONS), __file__, "exec", optimize=2),
+        cache: compile(chooser, "<chooser>", "exec"),
     }
     for path, code in codes.items():
         replace_file(path, (header + marshal.dumps(code)).decode("utf-8", "surrogateescape"))

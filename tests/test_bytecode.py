@@ -1,4 +1,4 @@
-"""Hooks, `hello` and `add` load less than the whole file. That changes nothing that they do, and no old code runs."""
+"""Hooks and the commonest commands load less than the whole file. That changes no result, and no old code runs."""
 
 import ast
 import builtins
@@ -22,7 +22,7 @@ OPERATION_HELP = vardemem.OPERATIONS["export"].help.encode()
 ENTRY_POINT = "import sys\nfrom vardemem import launch\nsys.exit(launch())\n"  # as pip writes it
 SAY_WHAT_IS_LOADED = "import vardemem\nprint(len(vardemem.OPERATIONS))\n"
 ALL = len(vardemem.OPERATIONS)
-QUICK = {"hello", "add", "rule propose"}  # `add` calls the last
+QUICK = {"hello", "recall", "add", "rule propose"}  # `add` calls the last
 
 
 def globals_read(code):
@@ -30,26 +30,32 @@ def globals_read(code):
     return names.union(*(globals_read(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-@pytest.fixture(scope="module")
-def trimmed_code():
-    return compile(vardemem.trimmed(ast.parse(SCRIPT.read_text("utf-8"))), str(SCRIPT), "exec")
+@pytest.fixture(scope="module", params=[((), set()), (vardemem.QUICK_OPERATIONS, QUICK)], ids=["hooks", "quick"])
+def trimming(request):
+    """The code, and the operations that it should have."""
+    asked, expected = request.param
+    module = ast.parse(SCRIPT.read_text("utf-8"))
+    vardemem.remove_types(module)
+    return compile(vardemem.trimmed(module, asked), str(SCRIPT), "exec"), expected
 
 
-def test_the_trimmed_code_has_every_name_that_it_reads_and_few_operations(trimmed_code):
+def test_the_trimmed_code_has_every_name_that_it_reads_and_few_operations(trimming):
+    trimmed_code, operations = trimming
     trimmed = {"__name__": "trimmed", "__file__": str(SCRIPT)}
     exec(trimmed_code, trimmed)
     left_out = vars(vardemem).keys() - trimmed.keys() - {name for name in vars(builtins) if name.startswith("__")}
     assert "run_hook" in trimmed
-    assert trimmed["OPERATIONS"].keys() == QUICK
-    assert {"recall", "Installation"} <= left_out
+    assert trimmed["OPERATIONS"].keys() == operations, "Rename any local that has the name of an operation."
+    assert "Installation" in left_out
     assert globals_read(trimmed_code) & left_out == set()
 
 
-def test_only_the_command_line_looks_up_operations_in_the_trimmed_code(trimmed_code):
+def test_only_the_command_line_looks_up_operations_in_the_trimmed_code(trimming):
+    trimmed_code, _ = trimming
     definitions = [one for one in trimmed_code.co_consts if isinstance(one, types.CodeType)]
     readers = {one.co_name for one in definitions if "OPERATIONS" in globals_read(one)}
     for_help = {"commands_in", "overview", "show_help", "command_advice"}
-    assert readers - for_help == {"Operation", "split_command", "dispatch"}, "It would find only a few of them."
+    assert readers - for_help - {"Operation"} == {"split_command", "dispatch"}, "It would find only a few of them."
 
 
 def test_no_statement_that_is_needed_is_dropped_for_having_no_name():
@@ -70,7 +76,7 @@ class Installed:
         self.folder.mkdir()
         self.source = Path(shutil.copy(SCRIPT, self.folder))
         self.cache = self.folder / f"__pycache__/vardemem.{sys.implementation.cache_tag}.pyc"
-        self.whole, self.trimmed = Path(f"{self.cache}.whole"), Path(f"{self.cache}.trimmed")
+        self.whole, self.quick = Path(f"{self.cache}.whole"), Path(f"{self.cache}.quick")
 
     def run(self, *arguments, name="vardemem", code=ENTRY_POINT):
         (self.folder / name).write_text(code)
@@ -80,7 +86,7 @@ class Installed:
         return int(self.run(*arguments, name=name, code=SAY_WHAT_IS_LOADED))
 
     def times(self):
-        return [path.stat().st_mtime_ns for path in (self.cache, self.whole, self.trimmed)]
+        return [path.stat().st_mtime_ns for path in (self.cache, self.whole, self.quick)]
 
 
 @pytest.fixture
@@ -93,8 +99,9 @@ def installed(world):
 @pytest.mark.long
 def test_after_the_first_command_only_the_quick_ones_load_less_and_all_work(world, installed):
     times = installed.times()
-    assert {installed.operations_loaded(name) for name in ("hello", "add", "hook")} == {len(QUICK)}
-    assert installed.operations_loaded("recall") == ALL
+    assert {installed.operations_loaded(name) for name in ("hello", "add", "recall")} == {len(QUICK)}
+    assert installed.operations_loaded("hook") == 0
+    assert installed.operations_loaded("read") == ALL
     assert installed.operations_loaded() == ALL
     assert installed.operations_loaded("add", name="another-program") == ALL
     installed.run("add", "Second entry")
@@ -118,7 +125,7 @@ def test_after_an_upgrade_the_new_code_runs_at_once_and_is_trimmed_again(install
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part, command", [("trimmed", "hello"), ("whole", "read")])
+@pytest.mark.parametrize("part, command", [("quick", "hello"), ("whole", "read")])
 @pytest.mark.parametrize("content", [None, b"", b"for another source" * 9])
 def test_a_compiled_file_that_is_gone_or_for_another_source_is_made_again(installed, part, command, content):
     path = getattr(installed, part)
@@ -150,7 +157,7 @@ def copy(world):
 def test_the_first_start_trims_the_launchers_code_and_the_next_session_works(world, copy):
     world.add("Planted entry")
     Session(world).start()
-    (trimmed,) = world.home.glob(".local/share/vardemem/launch/*/__pycache__/*.trimmed")
+    (trimmed,) = world.home.glob(".local/share/vardemem/launch/*/__pycache__/*.hooks")
     assert OPERATION_HELP not in trimmed.read_bytes()
     trimmed_at = trimmed.stat().st_mtime_ns
     second = Session(world, "two").start()

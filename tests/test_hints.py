@@ -409,3 +409,8 @@ def test_what_a_session_was_told_is_kept_for_a_month(world, session):
 )
 def test_each_way_of_reporting_an_error_is_found_in_a_log(line):
     assert vardemem.error_lines(f"Starting\n{line}\nDone") == [line]
+
+
+@pytest.mark.parametrize("line", ["oceanic: yes", "Prror: x", "RELEASED", "no error here"])
+def test_a_line_that_is_only_like_an_error_is_none(line):
+    assert vardemem.error_lines(f"Starting\n{line}\nDone") == []

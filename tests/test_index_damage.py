@@ -13,7 +13,13 @@ from support import PROGRAM, days_ago
 import vardemem
 
 BLOCK = 4096
-READS = [("hello", {}), ("recall", {"query": "parser"}), ("task list", {}), ("show", {"what": days_ago(3)})]
+READS = [
+    ("hello", {}),
+    ("recall", {"query": "parser"}),
+    ("recall", {"query": r"step \d", "regex": True}),
+    ("task list", {}),
+    ("show", {"what": days_ago(3)}),
+]
 SLOW_PATTERN = "(a+)+$"
 
 

@@ -130,7 +130,7 @@ def test_the_command_works_once_installed(world, tmp_path, kind):
 
 def test_sql_stays_in_the_sections_that_own_the_index():
     owners = {"Search text", "Indexing", "The index file", "Look-ups", "Task look-ups", "Queries", "Ranking", "Search"}
-    sql = re.compile(r"\bSELECT\b|\bindex\.(rows|value|entries|stream|db)\b|DAY_SHIFT")
+    sql = re.compile(r"\bSELECT\b|\bindex\.(rows|value|entries|stream|db)\b|ROWS_PER_DAY")
     lines = [number for number, line in enumerate(SOURCE.split("\n")) if sql.search(line)]
     users = {SECTIONS[sum(start < line for start, _ in SECTIONS) - 1][1] for line in lines}
     assert users - owners == {"Checking records"}  # which has a temporary database of its own

@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 import time
+import types
 import unicodedata
 
 import pytest
@@ -199,6 +200,16 @@ def test_a_runaway_pattern_is_stopped(world, monkeypatch):
     world.add("a" * 60 + "!")
     with pytest.raises(vardemem.Refusal, match="Simplify"):
         world.found("(a+)+$", regex=True)
+
+
+def test_an_interrupt_during_a_pattern_is_taken_for_neither_damage_nor_slowness(world, monkeypatch):
+    def interrupt(text):
+        raise KeyboardInterrupt
+
+    world.add("Anything")
+    monkeypatch.setattr(vardemem, "compile_pattern", lambda call, text: types.SimpleNamespace(search=interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        world.found("any", regex=True)
 
 
 def test_episodes_expire_from_search_and_never_reach_the_page(world):

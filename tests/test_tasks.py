@@ -101,6 +101,7 @@ def test_ready_is_what_can_start_now_by_priority(world):
     assert ids(world, ready=True) == ["2", "3", "4"]
     assert "blocked_reason" not in world.do("task unblock", id="5")
     assert ids(world, ready=True) == ["2", "3", "5", "4"]
+    assert ids(world, ready=True, status="blocked") == ["4"]
     assert ids(world, done=True) == ["1"]
     assert len(ids(world, all=True)) == 7
 
