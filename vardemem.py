@@ -12973,7 +12973,7 @@ def write_caches(cache: str) -> None:
 
 
 def split_cache() -> None:
-    """It takes a second, once for each version of this file. If it fails, commands are only slower."""
+    """It takes a second or two, once for each version of this file. If it fails, commands are only slower."""
     cache = __spec__.cached if __spec__ else None  # the lone script has none
     is_done = "chosen_code" in globals()
     if is_done or not cache or sys.dont_write_bytecode or not is_writable(os.path.dirname(cache)):
@@ -15789,7 +15789,7 @@ def main(argv: Sequence[str]) -> int:
 
 def launch() -> NoReturn:
     """Run as a process of our own. Not collecting what is loaded, nor taking it apart at the end, saves a tenth."""
-    if "hook" not in sys.argv:  # of the hooks only a start has the time, and it sees to that itself
+    if {"hook", "mcp"}.isdisjoint(sys.argv):  # a host would not wait for it; the start hook has time, and does it
         split_cache()
     gc.freeze()
     if status := main(sys.argv[1:]):

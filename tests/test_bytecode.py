@@ -138,6 +138,16 @@ def test_a_compiled_file_that_is_gone_or_for_another_source_is_made_again(instal
 
 
 @pytest.mark.long
+def test_a_host_is_not_kept_waiting_for_its_tools_or_by_a_short_hook(world):
+    installed = Installed(world)
+    installed.run("mcp")
+    installed.run("hook", "end")
+    assert list(installed.cache.parent.iterdir()) == [installed.cache]
+    installed.run("--version")
+    assert installed.whole.exists()
+
+
+@pytest.mark.long
 def test_whoever_could_read_the_cache_can_read_its_parts(installed):
     installed.whole.unlink()
     installed.cache.chmod(0o644)
