@@ -12886,7 +12886,7 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 # `add`. So the file is compiled whole, and trimmed for each of the two, and Python's cache of it becomes a few lines
 # that choose. Python still checks that cache against the source, so any change to this file undoes it all.
 
-QUICK_OPERATIONS = ("hello", "add", "recall")  # each is the name of a command, and of its function
+QUICK_OPERATIONS = ("hello", "add", "recall", "finalize")  # each is the name of a command, and of its function
 CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
 CHOOSER = """
 import gc, marshal, os, sys

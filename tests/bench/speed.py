@@ -223,7 +223,9 @@ def install(folder):
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "-q", source], check=True
     )
-    subprocess.run([folder / "venv/bin/vardemem", "--version"], check=True, capture_output=True)  # the first is slow
+    subprocess.run(
+        [folder / "venv/bin/vardemem", "--version"], check=True, capture_output=True, env={}
+    )  # the first is slow
     return folder / "venv"
 
 
