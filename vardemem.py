@@ -2914,6 +2914,7 @@ SEARCH_TABLES = (
     """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(headline, body, labels, content = '', columnsize = 0, tokenize = 'porter unicode61')""",
     "CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab(search, instance)",
+    "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5vocab(search, row)",
 )
 HEADLINE_CHARACTERS = 200
 HUMP = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"  # where the parts of getUser and HTTPServer meet
@@ -3174,7 +3175,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 14  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 15  # raise it whenever the schema or anything derived into it changes
 # An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
 # power of two the row numbers would collide in Python's sets.
 ROWS_PER_DAY = 4_194_319
@@ -3585,7 +3586,6 @@ class IndexFile:
         self.catch_up_search()
         if self.value("PRAGMA integrity_check") != "ok":
             raise ValueError("it failed SQLite's own check")
-        self.db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.words USING fts5vocab(main, search, row)")
         return [sum(map(hash, self.db.execute(f"SELECT * FROM {table}"))) for table in COPIED_TABLES]
 
     def rows(self, query: str, *values: object) -> list[Any]:
@@ -6070,7 +6070,12 @@ class Term:
         self.is_prefix = is_prefix
         quoted = ['"' + searchable(form).replace('"', " ") + '"' for form in forms]  # so nothing is a syntax error
         self.match = " OR ".join(quoted) + ("*" if is_prefix else "")
-        self.count: int = index.value("SELECT count(*) FROM search WHERE search MATCH ?", self.match)
+        self.count = self.count_entries(index)
+
+    def count_entries(self, index: Index) -> int:
+        if len(self.stems) == 1 and not self.is_prefix:  # which takes a third less time than matching it
+            return index.value("SELECT doc FROM words WHERE term = ?", self.stems[0]) or 0
+        return int(index.value("SELECT count(*) FROM search WHERE search MATCH ?", self.match))
 
     def places(self, db: sqlite3.Connection, condition: str) -> Places:
         found: Places = {}
@@ -6183,14 +6188,14 @@ class Ranking:
             factor *= 1 + bonus / (1 + max(self.newest_day - day, 0) / HALF_BONUS_DAYS)
         return factor
 
-    def candidates(self, matches: Callable[[str], list[int]], length: int) -> tuple[dict[int, float], bool]:
+    def candidates(self, matches: Callable[[str], list[str]], length: int) -> tuple[dict[str, float], bool]:
         """A rough score for the entries that match, and whether some were passed over. A term counts its weight,
         and twice that in the headline or the labels. The two limits apply only in a large store, and are lower
         for a shortlist of less than the usual `length`."""
         scale = max(self.total / 100_000, 1) * min(length / SHORTLIST, 1)
-        scores: dict[int, float] = {}
+        scores: dict[str, float] = {}
         read = 0
-        admitted: set[int] = set()  # once there are enough candidates, the only entries that may still score
+        admitted: set[str] = set()  # once there are enough candidates, the only entries that may still score
         for term, weight in self.weights.items():
             if read > MATCH_LIMIT * scale and len(scores) >= SHORTLIST:
                 rarest = list(self.weights)[:SHORT_QUERY]  # an entry with all of a few common words is not lost
@@ -6200,7 +6205,7 @@ class Ranking:
             rows = matches(term.match)
             read += term.count
             if len(scores) > CANDIDATE_LIMIT * scale:
-                admitted = admitted or {*scores, *self.closeness}
+                admitted = admitted or {*scores, *map(str, self.closeness)}
                 rows = list(admitted.intersection(rows))
             elif term.count < MATCH_LIMIT * scale / 3:  # a second reading must leave room for other terms
                 rows += matches(f"{{headline labels}}: ({term.match})")
@@ -6394,15 +6399,16 @@ class Searcher:
         self.index = index
         self.only, self.values = filters.on_search_table(index)
 
-    def matches(self, expression: str) -> list[int]:
+    def matches(self, expression: str) -> list[str]:
+        """Their row numbers, as text. Most are only compared, so they are not worth converting."""
         select = "SELECT group_concat(rowid) FROM search WHERE search MATCH ?"  # twice as quick as rows
         listed = self.index.value(f"{select} AND {self.only}", expression, *self.values)
-        rows: list[int] = json.loads(f"[{listed or ''}]")
-        return rows
+        return str(listed).split(",") if listed else []
 
     def rank(self, query: Query, length: int) -> tuple[Matches, Scoring]:
         ranking = Ranking(self.index, query)
-        rough, is_partial = ranking.candidates(self.matches, length)
+        candidates, is_partial = ranking.candidates(self.matches, length)
+        rough = {int(n): score for n, score in candidates.items()}
         scoring = Scoring(ranking, ranking.shortlist(rough, length), rough)
         return Matches(scoring.best_first(), len(rough), is_partial), scoring
 
@@ -7482,7 +7488,7 @@ def holders_of(searcher: Searcher, identifier: str) -> list[int]:
     rows = searcher.matches(Term(index, [split_identifiers(identifier)], []).match)
     if len(rows) > most * 10:
         return []
-    holders = [n for n, entry in index.by_rows(rows).items() if stands_alone(identifier, entry.text)]
+    holders = [n for n, entry in index.by_rows(map(int, rows)).items() if stands_alone(identifier, entry.text)]
     return sorted(holders, reverse=True) if len(holders) <= most else []
 
 

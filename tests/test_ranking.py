@@ -2,6 +2,8 @@
 
 from support import days_ago
 
+import vardemem
+
 
 def load_days(world, *days):
     """Record a list of texts for each day, oldest first. Unrelated entries come before them, to make words rare."""
@@ -108,3 +110,19 @@ def test_a_date_in_a_long_question_favours_its_day(world):
     )
     question = f"which timeout did somebody tune, check, review, measure, deploy and announce on {days_ago(11)}"
     assert world.found(question)[0] == "Raised the timeout"
+
+
+def test_a_words_count_is_the_number_of_entries_that_match_it(world):
+    for text in ("Retries retry", "We ran the retry in the café", "getUser in C++ broke", "Deploy 9fceb02d", "Привет"):
+        world.add(text)
+    mistake = world.add("A retry that is taken back", date=days_ago(1))
+    assert len(world.found("retry")) == 3
+    world.do("forget", range=mistake)
+    call = world.call()
+    index = call.memory.index
+    index.catch_up_search()
+    words = vardemem.Query("retry run cafe user c++ 9fceb02 привет absent", call.today).words
+    terms = vardemem.word_terms(index, words)
+    matched = [index.value("SELECT count(*) FROM search WHERE search MATCH ?", term.match) for term in terms]
+    call.memory.close()
+    assert [term.count for term in terms] == matched == [2, 1, 1, 1, 1, 1, 1, 0]
