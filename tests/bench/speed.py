@@ -223,9 +223,8 @@ def install(folder):
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", folder / "venv/bin/python", "install", "-q", source], check=True
     )
-    subprocess.run(
-        [folder / "venv/bin/vardemem", "--version"], check=True, capture_output=True, env={}
-    )  # the first is slow
+    # The first command splits the bytecode, which is slow. The caller's environment could turn that off.
+    subprocess.run([folder / "venv/bin/vardemem", "--version"], check=True, capture_output=True, env={})
     return folder / "venv"
 
 
