@@ -2914,7 +2914,6 @@ SEARCH_TABLES = (
     """CREATE VIRTUAL TABLE IF NOT EXISTS search
     USING fts5(headline, body, labels, content = '', columnsize = 0, tokenize = 'porter unicode61')""",
     "CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab(search, instance)",
-    "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5vocab(search, row)",
 )
 HEADLINE_CHARACTERS = 200
 HUMP = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"  # where the parts of getUser and HTTPServer meet
@@ -3175,7 +3174,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 15  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 14  # raise it whenever the schema or anything derived into it changes
 # An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
 # power of two the row numbers would collide in Python's sets.
 ROWS_PER_DAY = 4_194_319
@@ -3586,6 +3585,7 @@ class IndexFile:
         self.catch_up_search()
         if self.value("PRAGMA integrity_check") != "ok":
             raise ValueError("it failed SQLite's own check")
+        self.db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.words USING fts5vocab(main, search, row)")
         return [sum(map(hash, self.db.execute(f"SELECT * FROM {table}"))) for table in COPIED_TABLES]
 
     def rows(self, query: str, *values: object) -> list[Any]:
@@ -6070,12 +6070,7 @@ class Term:
         self.is_prefix = is_prefix
         quoted = ['"' + searchable(form).replace('"', " ") + '"' for form in forms]  # so nothing is a syntax error
         self.match = " OR ".join(quoted) + ("*" if is_prefix else "")
-        self.count = self.count_entries(index)
-
-    def count_entries(self, index: Index) -> int:
-        if len(self.stems) == 1 and not self.is_prefix:  # which takes a third less time than matching it
-            return index.value("SELECT doc FROM words WHERE term = ?", self.stems[0]) or 0
-        return int(index.value("SELECT count(*) FROM search WHERE search MATCH ?", self.match))
+        self.count: int = index.value("SELECT count(*) FROM search WHERE search MATCH ?", self.match)
 
     def places(self, db: sqlite3.Connection, condition: str) -> Places:
         found: Places = {}
@@ -6141,6 +6136,7 @@ HALF_BONUS_DAYS = 90
 SHORTLIST = 100
 CANDIDATE_LIMIT = 6000  # for each 100,000 entries; once there are so many, commoner terms bring no new ones
 MATCH_LIMIT = 50_000  # for each 100,000 entries; once so many are read, commoner terms count only in the full score
+MINOR_SHARE = 0.1  # of a query's weight
 MATCH_COST = 5  # reading one match takes about as long as indexing so many characters
 
 
@@ -6188,24 +6184,42 @@ class Ranking:
             factor *= 1 + bonus / (1 + max(self.newest_day - day, 0) / HALF_BONUS_DAYS)
         return factor
 
-    def candidates(self, matches: Callable[[str], list[str]], length: int) -> tuple[dict[str, float], bool]:
+    def minor_terms(self) -> set[Term]:
+        """The commonest terms, as many as together have only a small share of the query's weight. Once there are
+        enough candidates, they count only in the full score, which saves a seventh of a search for 60 words."""
+        allowance = MINOR_SHARE * sum(self.weights.values())
+        minor = set()
+        for term, weight in reversed(self.weights.items()):
+            allowance -= weight
+            if allowance >= 0:
+                minor.add(term)
+        return minor
+
+    def add_complete_matches(self, scores: dict[int, float], matches: Callable[[str], list[int]]) -> None:
+        """An entry that has all of a few common words must not be lost when some are left unread."""
+        rarest = list(self.weights)[:SHORT_QUERY]
+        for n in matches(" AND ".join(f"({term.match})" for term in rarest)):
+            scores[n] = scores.get(n, 0) + sum(self.weights.values())
+
+    def candidates(self, matches: Callable[[str], list[int]], length: int) -> tuple[dict[int, float], bool]:
         """A rough score for the entries that match, and whether some were passed over. A term counts its weight,
         and twice that in the headline or the labels. The two limits apply only in a large store, and are lower
         for a shortlist of less than the usual `length`."""
         scale = max(self.total / 100_000, 1) * min(length / SHORTLIST, 1)
-        scores: dict[str, float] = {}
+        minor = self.minor_terms()
+        scores: dict[int, float] = {}
         read = 0
-        admitted: set[str] = set()  # once there are enough candidates, the only entries that may still score
+        admitted: set[int] = set()  # once there are enough candidates, the only entries that may still score
         for term, weight in self.weights.items():
-            if read > MATCH_LIMIT * scale and len(scores) >= SHORTLIST:
-                rarest = list(self.weights)[:SHORT_QUERY]  # an entry with all of a few common words is not lost
-                for n in matches(" AND ".join(f"({other.match})" for other in rarest)):
-                    scores[n] = scores.get(n, 0) + sum(self.weights.values())
+            has_enough = len(scores) > CANDIDATE_LIMIT * scale
+            has_read_enough = read > MATCH_LIMIT * scale and len(scores) >= SHORTLIST
+            if has_read_enough or (has_enough and term in minor):
+                self.add_complete_matches(scores, matches)
                 return scores, True
             rows = matches(term.match)
             read += term.count
-            if len(scores) > CANDIDATE_LIMIT * scale:
-                admitted = admitted or {*scores, *map(str, self.closeness)}
+            if has_enough:
+                admitted = admitted or {*scores, *self.closeness}
                 rows = list(admitted.intersection(rows))
             elif term.count < MATCH_LIMIT * scale / 3:  # a second reading must leave room for other terms
                 rows += matches(f"{{headline labels}}: ({term.match})")
@@ -6399,16 +6413,15 @@ class Searcher:
         self.index = index
         self.only, self.values = filters.on_search_table(index)
 
-    def matches(self, expression: str) -> list[str]:
-        """Their row numbers, as text. Most are only compared, so they are not worth converting."""
+    def matches(self, expression: str) -> list[int]:
         select = "SELECT group_concat(rowid) FROM search WHERE search MATCH ?"  # twice as quick as rows
         listed = self.index.value(f"{select} AND {self.only}", expression, *self.values)
-        return str(listed).split(",") if listed else []
+        rows: list[int] = json.loads(f"[{listed or ''}]")
+        return rows
 
     def rank(self, query: Query, length: int) -> tuple[Matches, Scoring]:
         ranking = Ranking(self.index, query)
-        candidates, is_partial = ranking.candidates(self.matches, length)
-        rough = {int(n): score for n, score in candidates.items()}
+        rough, is_partial = ranking.candidates(self.matches, length)
         scoring = Scoring(ranking, ranking.shortlist(rough, length), rough)
         return Matches(scoring.best_first(), len(rough), is_partial), scoring
 
@@ -7488,7 +7501,7 @@ def holders_of(searcher: Searcher, identifier: str) -> list[int]:
     rows = searcher.matches(Term(index, [split_identifiers(identifier)], []).match)
     if len(rows) > most * 10:
         return []
-    holders = [n for n, entry in index.by_rows(map(int, rows)).items() if stands_alone(identifier, entry.text)]
+    holders = [n for n, entry in index.by_rows(rows).items() if stands_alone(identifier, entry.text)]
     return sorted(holders, reverse=True) if len(holders) <= most else []
 
 

@@ -1,5 +1,6 @@
 """Each ranking signal alone. A tie goes to the newer entry, so the right one is always older than its rivals."""
 
+import pytest
 from support import days_ago
 
 import vardemem
@@ -112,17 +113,23 @@ def test_a_date_in_a_long_question_favours_its_day(world):
     assert world.found(question)[0] == "Raised the timeout"
 
 
-def test_a_words_count_is_the_number_of_entries_that_match_it(world):
-    for text in ("Retries retry", "We ran the retry in the café", "getUser in C++ broke", "Deploy 9fceb02d", "Привет"):
-        world.add(text)
-    mistake = world.add("A retry that is taken back", date=days_ago(1))
-    assert len(world.found("retry")) == 3
-    world.do("forget", range=mistake)
-    call = world.call()
-    index = call.memory.index
-    index.catch_up_search()
-    words = vardemem.Query("retry run cafe user c++ 9fceb02 привет absent", call.today).words
-    terms = vardemem.word_terms(index, words)
-    matched = [index.value("SELECT count(*) FROM search WHERE search MATCH ?", term.match) for term in terms]
-    call.memory.close()
-    assert [term.count for term in terms] == matched == [2, 1, 1, 1, 1, 1, 1, 0]
+@pytest.fixture
+def crowded(world, monkeypatch):
+    """More entries have the rarest word than a shortlist holds. The best are the oldest, which lose every tie."""
+    texts = ["gamma beta alpha", "beta alpha", *["alpha"] * 150, *["beta"] * 200, *["gamma"] * 700, "delta"]
+    world.load({"date": days_ago(len(texts) - at), "text": f"The {text}"} for at, text in enumerate(texts))
+    monkeypatch.setattr(vardemem, "CANDIDATE_LIMIT", 100)
+    return world
+
+
+def test_with_enough_candidates_only_the_words_that_weigh_little_are_left_unread(crowded, monkeypatch):
+    read = []
+    matches = vardemem.Searcher.matches
+    monkeypatch.setattr(vardemem.Searcher, "matches", lambda self, match: read.append(match) or matches(self, match))
+    assert crowded.found("alpha beta gamma")[:2] == ["The gamma beta alpha", "The beta alpha"]
+    assert '"beta"' in read
+    assert '"gamma"' not in read
+
+
+def test_with_few_candidates_even_the_commonest_word_is_read(crowded):
+    assert crowded.found("delta gamma")[:2] == ["The delta", "The gamma"]
