@@ -13055,17 +13055,23 @@ def cmd_launcher(paths: dict[str, str], home: str) -> str:
     return CMD_LAUNCHER.format(code=LAUNCH_CODE, code_page=code_page, **spelt).replace("\n", "\r\n")
 
 
-def make_launcher(call: Call, even_if_current: bool = False) -> None:
+def is_launcher_current(path: str) -> bool:
+    """The spare copy has the time of the file that it was made from."""
+    spare = join_path(os.path.dirname(path), "spare", "vardemem.py")
+    if not (os.path.exists(path) and os.path.exists(spare)):
+        return False
+    return os.stat(spare).st_mtime_ns == os.stat(__file__).st_mtime_ns
+
+
+def make_launcher(call: Call) -> None:
     """Beside it go a link to this file, and a spare copy for when that breaks. On Windows a link needs special
     rights, so there it names this file's folder."""
+    import contextlib
+
     path = launcher_path(call)
     folder = os.path.dirname(path)
     spare = join_path(folder, "spare", "vardemem.py")
     changed = os.stat(__file__).st_mtime_ns
-    if os.path.exists(path) and os.path.exists(spare) and os.stat(spare).st_mtime_ns == changed and not even_if_current:
-        return
-    import contextlib
-
     make_private_folder(folder)
     if not WINDOWS:
         with contextlib.suppress(FileExistsError):
@@ -13083,6 +13089,25 @@ def make_launcher(call: Call, even_if_current: bool = False) -> None:
     )
     if WINDOWS:
         replace_file(path + COMMAND_ENDING, cmd_launcher(words, call.home))
+
+
+def launcher_trouble(launcher: str) -> str:
+    import subprocess
+
+    try:
+        done = subprocess.run([launcher + COMMAND_ENDING, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        return f"{launcher} cannot be run: {error.strerror}."
+    if done.returncode:
+        return f"{launcher} finds no vardemem, or no Python 3.9 or later."
+    return "".join(spare_warnings(launcher))
+
+
+def install_launcher(call: Call) -> None:
+    """Make it and run it once, which compiles this file. Codex waits only a second for an MCP server's tools."""
+    make_launcher(call)
+    if trouble := launcher_trouble(launcher_path(call)):
+        call.notify(f"Hooks and the MCP server may not work. {trouble}")
 
 
 # ======================================================================================================================
@@ -13330,7 +13355,8 @@ class Hook:
                 print(f'export PATH={shell_word(posix_path(os.path.dirname(launcher_path(call))))}:"$PATH"', file=file)
                 if call.named:
                     print(f"export VARDEMEM_DIR={shell_word(call.named)}", file=file)
-        make_launcher(call)
+        if not is_launcher_current(launcher_path(call)):
+            make_launcher(call)
 
     def claim_part(self, make: Callable[[], Snapshot]) -> Snapshot | None:
         """The snapshot that all parts come from. Nothing, if a plugin's hook has already delivered this part."""
@@ -13777,7 +13803,7 @@ class Installation:
         cause = f"{path} has comments, which vardemem would lose by rewriting it, so nothing was changed."
         if not adding:
             raise Refusal(f"{cause} Remove what mentions vardemem by hand.")
-        make_launcher(self.call, even_if_current=True)
+        install_launcher(self.call)
         ours = HostSettings(self.call, self.host, "", self.everywhere, {})
         ours.add_ours()
         raise Refusal(f"{cause} Remove the comments and try again, or add this by hand:\n{to_json(ours.values, 2)}")
@@ -13817,7 +13843,7 @@ class Installation:
         return text
 
     def add(self, changes: dict[str, str]) -> None:
-        make_launcher(self.call, even_if_current=True)
+        install_launcher(self.call)
         existed = list(filter(os.path.exists, [*changes, *map(os.path.dirname, changes)]))
         if any(has_ours(path) for path in changes):  # then an earlier install may have made them
             existed = []
@@ -13905,7 +13931,7 @@ def install(call: Call, host: str = "claude", dry_run: bool = False, **flags: bo
     host = host_name(host)
     if host not in INSTALLABLE:
         if not dry_run:
-            make_launcher(call, even_if_current=True)
+            install_launcher(call)
         call.notify(f"No settings were changed: hooks can be installed only for {', '.join(INSTALLABLE)}.")
         server = to_json({"mcpServers": {"vardemem": mcp_server(call, host)}})
         return {"advice": AGENT_ADVICE.format(command=call.command, mcp=server)}
@@ -14040,18 +14066,6 @@ def examine_hints(call: Call) -> Iterator[Finding]:
     off = f" Entries are off: {call.command} config hints on" if call.store.settings["hints"] == "off" else ""
     sessions = plural(len(recent), "session")
     yield fine(f"Hints: {entries} and {rules} came unasked, in {fired:,} of the {sessions} of the last week.{off}")
-
-
-def launcher_trouble(launcher: str) -> str:
-    import subprocess
-
-    try:
-        done = subprocess.run([launcher + COMMAND_ENDING, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError:
-        return f"{launcher} is gone."
-    if done.returncode:
-        return f"{launcher} finds no vardemem, or no Python 3.9 or later."
-    return "".join(spare_warnings(launcher))
 
 
 def hooks_trouble(installation: Installation, settings: HostSettings) -> str:

@@ -93,8 +93,13 @@ class World:
         self.git("add", "-A")
         self.git("commit", "-qm", "Work")
 
-    def share_bytecode(self):
-        """Each test's launcher would otherwise compile the program anew."""
+    def share_bytecode(self, arguments=()):
+        """Each test's launcher would otherwise compile the program anew. `install` runs the one that it makes."""
+        if "install" in arguments and "--dry-run" not in arguments:
+            folder = os.path.dirname(vardemem.launcher_path(self.call()))
+            vardemem.make_private_folder(folder)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(SCRIPT, folder + "/vardemem.py")
         for folder in self.home.glob(".local/share/vardemem/launch/*"):
             if not (folder / "__pycache__").exists() and (folder / "vardemem.py").resolve() == SCRIPT:
                 shared = Path(COMMAND).with_name("launcher")
@@ -110,7 +115,7 @@ class World:
         return call
 
     def do(self, operation, /, *, person=False, **given):
-        self.share_bytecode()
+        self.share_bytecode([operation])
         call = self.call()
         call.ask = (lambda question: "y") if person else None
         return vardemem.OPERATIONS[operation].run(call, given)
@@ -162,7 +167,7 @@ class World:
         )
 
     def cli(self, *arguments, input="", status=0, **options):
-        self.share_bytecode()
+        self.share_bytecode(() if "program" in options else arguments)
         data = input if isinstance(input, bytes) else input.encode()
         if in_process.is_possible() and options.keys() <= {"env"}:
             env = {**self.env, **(options.get("env") or {})}

@@ -164,10 +164,23 @@ def copy(world):
 
 
 @pytest.mark.long
-def test_the_first_start_trims_the_launchers_code_and_the_next_session_works(world, copy):
+@pytest.mark.parametrize("host", ["codex", "other"])
+def test_install_compiles_the_launchers_code_so_that_its_first_start_is_quick(world, host):
+    world.cli("install", host, program=[sys.executable, shutil.copy(SCRIPT, world.home)])
+    (cache,) = world.home.glob(".local/share/vardemem/launch/*/__pycache__")
+    compiled = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
+    assert {path.suffix for path in compiled} == {".pyc", ".whole", ".hooks", ".quick"}
+    world.cli("mcp", program=[cache.parent / "vardemem"])
+    assert {path: path.stat().st_mtime_ns for path in cache.iterdir()} == compiled
+
+
+@pytest.mark.long
+def test_the_first_start_after_an_upgrade_trims_the_launchers_code_and_the_next_session_works(world, copy):
     world.add("Planted entry")
+    copy.write_text(SCRIPT.read_text("utf-8").replace("To keep this memory", "To keep this newer memory"), "utf-8")
     Session(world).start()
     (trimmed,) = world.home.glob(".local/share/vardemem/launch/*/__pycache__/*.hooks")
+    assert b"newer memory" in trimmed.read_bytes()
     assert OPERATION_HELP not in trimmed.read_bytes()
     trimmed_at = trimmed.stat().st_mtime_ns
     second = Session(world, "two").start()
@@ -197,6 +210,7 @@ def test_the_plugins_start_trims_its_code_and_then_needs_only_that(world):
 def test_the_page_comes_where_no_cache_can_be_written(world, copy):
     world.add("Planted entry")
     (folder,) = world.home.glob(".local/share/vardemem/launch/*")
+    shutil.rmtree(folder / "__pycache__")
     (folder / "__pycache__").write_text("not a folder")
     session = Session(world).start()
     assert "Planted entry" in session.page

@@ -200,3 +200,17 @@ def test_uninstall_goes_by_what_was_there_before_the_latest_install(world):
     world.cli("install")
     world.cli("uninstall")
     assert not path.exists()
+
+
+@pytest.mark.parametrize("script, cause", [("#!/nowhere\n", "cannot be run"), ("#!/bin/sh\nexit 1\n", "no Python")])
+def test_install_says_so_if_its_launcher_does_not_work(world, monkeypatch, script, cause):
+    told = []
+    world.share_bytecode(["install"])
+    call = world.call()
+    call.notify = told.append
+    vardemem.install(call)
+    assert "may not work" not in "".join(told)
+    monkeypatch.setattr(vardemem, "LAUNCHER", script)
+    vardemem.install(call)
+    (warning,) = [line for line in told if "may not work" in line]
+    assert cause in warning
