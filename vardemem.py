@@ -313,7 +313,10 @@ def to_json(value: object, spaces: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=spaces)
     if text.isascii() or text.isprintable():
         return text
-    return well_formed(text).translate({code: f"\\u{code:04x}" for code in CONTROLS if code > 0x20})
+    for code in CONTROLS:
+        if code > 0x20:
+            text = text.replace(chr(code), f"\\u{code:04x}")
+    return well_formed(text)
 
 
 def shell_word(text: str) -> str:
