@@ -1212,7 +1212,8 @@ def is_program(path: str) -> bool:
 
 
 def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
-    """By a handle where that is possible, so that `stat` need not walk the whole path for each file."""
+    """By a handle where that is possible, so that `stat` need not walk the whole path for each file. With ten years
+    of files that saves only 3% of a command, but without it `finalize` misses its target on a busy day."""
     if WINDOWS:
         yield from os.scandir(folder)
         return
@@ -12946,19 +12947,6 @@ def definitions_in(module: ast.Module) -> dict[str, ast.stmt]:
     return definitions
 
 
-def remove_types(module: ast.Module) -> None:
-    """Take out what only mypy reads. The annotations of a Record stay, since they name its fields."""
-    import ast
-
-    for node in ast.walk(module):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-        elif isinstance(node, ast.If) and isinstance(node.test, ast.Name) and node.test.id == "TYPE_CHECKING":
-            node.body = [ast.copy_location(ast.Pass(), node)]
-
-
 def trimmed(module: ast.Module, operations: Iterable[str]) -> ast.Module:
     """These operations, its imports and its `if` blocks, the last of which calls `launch`, and all that those lead to
     by name."""
@@ -12980,7 +12968,6 @@ def write_caches(cache: str) -> None:
     with open(cache, "r+b") as file:  # where nothing may be written, this fails before any time is spent
         header = file.read(CACHE_HEADER_BYTES)  # before the source, so that it never vouches for older code
     module = ast.parse(read_text(__file__), __file__)
-    remove_types(module)
     endings = {"hook": ".hooks", **dict.fromkeys(QUICK_OPERATIONS, ".quick")}
     chooser = CHOOSER.format(endings=endings, length=CACHE_HEADER_BYTES, header=header)
     codes = {

@@ -35,7 +35,6 @@ def trimming(request):
     """The code, and the operations that it should have."""
     asked, expected = request.param
     module = ast.parse(SCRIPT.read_text("utf-8"))
-    vardemem.remove_types(module)
     return compile(vardemem.trimmed(module, asked), str(SCRIPT), "exec"), expected
 
 
