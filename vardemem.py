@@ -181,6 +181,11 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def lower_case(text: str) -> str:
+    """With every letter in its old place. `lower` alone would make two of İ."""
+    return text.replace("İ", "i").lower()
+
+
 def one_line(text: str) -> str:
     """Text that can neither start a new line nor drive a terminal."""
     if not text.isprintable():
@@ -994,7 +999,7 @@ def values_after(names: Iterable[SecretName], pattern: str, text: str) -> Iterat
 
 def named_secrets(text: str) -> list[Secret]:
     """They may overlap. One that stands in several places has the kind of the first."""
-    lower = text.replace("İ", "i").lower()  # that letter alone would become two
+    lower = lower_case(text)
     names = secret_names(text, lower)
     kinds: dict[tuple[int, int], str] = {}
     for place in NAMED_PLACES:
@@ -3182,6 +3187,7 @@ SCHEMA_VERSION = 14  # raise it whenever the schema or anything derived into it 
 # An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
 # power of two the row numbers would collide in Python's sets.
 ROWS_PER_DAY = 4_194_319
+UNSETTLED = -1  # the number of a task that has just been loaded, until `settle_numbers` gives it one
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
 HAS_MARK = "n IN (SELECT n FROM marks WHERE kind = ? AND value = ?)"
@@ -3428,7 +3434,7 @@ class Loader:
         if not folded:
             return
         task = folded.task
-        numbering = (folded.claim, folded.claimed, folded.claim)
+        numbering = (folded.claim, folded.claimed, UNSETTLED)
         standing = (is_open(task), task_rank(task), task.get("status"))
         row = (key, folded.kind, *numbering, *standing, text_key(task_title(task)), json.dumps(task))
         self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
@@ -3437,9 +3443,10 @@ class Loader:
 
     def settle_numbers(self) -> None:
         """When clones claimed one number, the earlier claim keeps it and each later one gets the next that is free."""
+        unsettled = "SELECT kind, claim FROM tasks INDEXED BY tasks_moved WHERE number != claim"
+        claims = sorted(set(self.db.execute(unsettled)))
         self.db.execute("UPDATE tasks INDEXED BY tasks_moved SET number = claim WHERE number != claim")
-        shared = "SELECT kind, number FROM tasks GROUP BY kind, number HAVING count(*) > 1"
-        for kind, number in self.db.execute(shared).fetchall():
+        for kind, number in claims:
             rivals = "SELECT key FROM tasks WHERE kind = ? AND number = ? ORDER BY claimed, key LIMIT -1 OFFSET 1"
             for (key,) in self.db.execute(rivals, (kind, number)).fetchall():
                 free = "SELECT max(number) + 1 FROM tasks WHERE kind = ?"
@@ -6632,12 +6639,20 @@ def brief(entry: Entry) -> dict[str, str]:
     return {"id": entry.id, "date": entry.day, "text": headline(entry.text, 100)}
 
 
-def may_outdate(later: Entry, entry: Entry, query: Query) -> bool:
-    """Whether a later entry has the same two or more of the query's words, and tells of a change or is a rival fact."""
-    shared = key_words(headline(entry.text)).intersection(map(stem, query.words))
-    if later.instant <= entry.instant or len(shared) < 2 or not shared <= key_words(headline(later.text)):
+def may_outdate(later: Entry, entry: Entry) -> bool:
+    """Whether an entry is later than another, and tells of a change or is a rival fact."""
+    if later.instant <= entry.instant:
         return False
     return {entry.type, later.type} == {"fact"} or not CHANGE_WORDS.isdisjoint(words_of(headline(later.text)))
+
+
+def later_rivals(entry: Entry, others: list[Hit], query: Query) -> list[Entry]:
+    """The other hits that may outdate an entry, and have the same two or more of a short query's words."""
+    shared = key_words(headline(entry.text)).intersection(map(stem, query.words))
+    if len(shared) < 2 or not query.is_short:
+        return []
+    later = [other.entry for other in others if may_outdate(other.entry, entry)]
+    return [other for other in later if shared <= key_words(headline(other.text))]
 
 
 def fact_for(index: Index, hit: Hit, others: list[Hit], query: Query, room: int) -> Fact:
@@ -6655,7 +6670,7 @@ def fact_for(index: Index, hit: Hit, others: list[Hit], query: Query, room: int)
         current = index.latest(entry.type, standing=True)
         if current and current.id != entry.id:
             fact["replaced_by"] = brief(current)
-    elif later := [other.entry for other in others if query.is_short and may_outdate(other.entry, entry, query)]:
+    elif later := later_rivals(entry, others, query):
         fact["later"] = brief(max(later, key=lambda one: one.instant))
     return fact
 
@@ -7430,10 +7445,9 @@ RARE = 5  # entries that may have an identifier; one more for each 2,000 in the 
 WIDE_ENTRY = 10  # files; an entry with more is about none of them in particular
 ERROR_SHORTLIST = 15  # an entry that describes an error has most of its words, so a rough score finds it
 GIST = 600  # characters from each end of a long text
-ERROR_LINE = (  # taking the first letter by itself saves over 30 ms on a log of 1 MB
-    r"[EeFfPp](?:(?i:rror(?<=error)|xception(?<=exception)|atal(?<=fatal)|anic(?<=panic))\w{0,30}(?: \w{1,30})?[:\[]"
-    r"|(?<=\bE)[A-Z]{5,}\b)"
-)
+ERROR_WORDS = ("error", "exception", "fatal", "panic")
+AFTER_ERROR_WORD = r"\w{0,30}(?: \w{1,30})?[:\[]"
+SYSTEM_ERROR = r"E(?<=\bE)[A-Z]{5,}\b"  # such as ENOENT. A pattern that starts with a letter is found much sooner
 TROUBLE = r"(?i)error|fail|denied|refused|not found|no such|cannot|could not|unable|undefined|invalid|timed out"
 CLOSING_LINE = r"\d (?:errors?|failed)|exit (?:status|code)"  # it says only that something went wrong
 ERROR_CODE = (
@@ -7454,9 +7468,19 @@ class Hint(Record):
     cause: str  # the words that brought it, the most telling first
 
 
+def error_starts(text: str) -> list[int]:
+    """The places where a text reports an error, in order."""
+    lower = lower_case(text)
+    matches = list(re.finditer(SYSTEM_ERROR, text))
+    for word in ERROR_WORDS:
+        if word in lower:
+            matches += re.finditer(word + AFTER_ERROR_WORD, lower)
+    return sorted(match.start() for match in matches)
+
+
 def error_lines(text: str) -> list[str]:
     """The first and the last of the lines that report an error."""
-    starts = [match.start() for match in re.finditer(ERROR_LINE, text)] if "\n" in text else []
+    starts = error_starts(text) if "\n" in text else []
     lines = []
     for start in starts[:1] + starts[-1:]:
         before = text[max(start - 150, 0) : start].rpartition("\n")[2]
@@ -10183,7 +10207,8 @@ def codex_shows_messages(environ: Mapping[str, str], transcript: str) -> bool:
 def unreported_failure(payload: Mapping[str, object], output: str) -> str:
     """The output of a command whose exit status is not known, if it shows that something went wrong."""
     only_reads = re.match(READING_COMMAND + "|vardemem ", command_of(payload))
-    return output if not only_reads and re.search(f"{TROUBLE}|(?-i:{ERROR_LINE})", output[-10_000:]) else ""
+    end = output[-10_000:]
+    return output if not only_reads and (re.search(TROUBLE, end) or error_starts(end)) else ""
 
 
 def command_of(payload: Mapping[str, object]) -> str:

@@ -411,6 +411,11 @@ def test_each_way_of_reporting_an_error_is_found_in_a_log(line):
     assert vardemem.error_lines(f"Starting\n{line}\nDone") == [line]
 
 
+def test_the_first_and_last_errors_of_a_log_are_taken_whatever_their_kind_and_the_letters_before_them():
+    lines = ["İ" * 300, "panic: first", "error: second", "ENOENT", "Exception: last", "Done"]
+    assert vardemem.error_lines("\n".join(lines)) == ["panic: first", "Exception: last"]
+
+
 @pytest.mark.parametrize("line", ["oceanic: yes", "Prror: x", "RELEASED", "no error here"])
 def test_a_line_that_is_only_like_an_error_is_none(line):
     assert vardemem.error_lines(f"Starting\n{line}\nDone") == []

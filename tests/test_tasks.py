@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import block
+from support import block, days_ago
 
 import vardemem
 
@@ -294,3 +294,21 @@ def test_a_cycle_is_found_by_its_name_after_the_update_that_made_it(world):
     assert world.do("task add", title="Ship", cycle="summer")["cycle_id"] == "CYCLE-002"
     with pytest.raises(vardemem.Refusal, match="no cycle"):
         world.do("task add", title="Rest", cycle=".")
+
+
+def test_clashing_numbers_are_settled_alike_whether_they_arrive_one_by_one_or_together(world):
+    def numbers():
+        return {task["title"]: task["id"] for task in world.do("task list")["tasks"]}
+
+    world.do("init")
+    for age, (title, number) in enumerate([("Oak", 1), ("Elm", 2), ("Ash", 1), ("Fir", 2), ("Yew", 3)]):
+        data = {"number": number, "set": {"title": title}}
+        entry = vardemem.Entry("task", title, {"data": data}, days_ago(9 - age), "12:00:00.000000+00:00")
+        call = world.call()
+        with call.memory.locked():
+            vardemem.write(call, [entry])
+        call.memory.close()
+        one_by_one = numbers()
+    assert one_by_one == {title: f"TASK-00{at}" for at, title in enumerate(["Oak", "Elm", "Yew", "Ash", "Fir"], 1)}
+    (world.store / "local/index.sqlite").unlink()
+    assert numbers() == one_by_one

@@ -82,6 +82,8 @@ def test_an_entry_that_a_later_one_may_have_changed_points_to_it(world):
     assert "later" not in facts["Moved the API from its old port to 9090"]
     assert "9090" in world.cli("recall", "API port", "--limit", "1").stdout
     assert f"The API port is 8080 [see the later {moved}" in world.cli("recall", "API port").stdout
+    for vague in ("port", "API port of the staging server behind our blue proxy cluster"):
+        assert "see the later" not in world.cli("recall", vague).stdout
 
 
 def test_a_replaced_state_is_marked_with_the_current_one(world):
