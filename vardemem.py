@@ -6471,9 +6471,15 @@ def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, leng
     """Newest first. A pattern that backtracks without end is stopped. Testing the rows inside SQLite saves a tenth."""
     import sqlite3
 
-    search = pattern.search
-    index.db.create_function("is_match", 1, lambda text: search(text.decode("utf-8", "replace")) is not None)
-    content = "CAST(ifnull(text, '') AS BLOB)"  # so that not even a damaged row makes `is_match` fail
+    def is_match(content: bytes) -> bool:
+        try:
+            return pattern.search(content.decode()) is not None
+        except UnicodeDecodeError:  # the row is damaged, which is noticed when it is read as a hit
+            return True
+
+    index.db.create_function("is_match", 1, is_match)
+    index.rows("PRAGMA cache_size = 16")  # pages; each is read only once, and reusing a few is quicker
+    content = "CAST(ifnull(text, '') AS BLOB)"  # as text, it would end at a NUL
     query = f"SELECT n FROM entries WHERE is_match({content}) AND {filters.condition} ORDER BY n"
     too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
     limit = TimeLimit(PATTERN_SECONDS, too_slow)

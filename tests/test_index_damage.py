@@ -92,6 +92,12 @@ def test_an_index_that_was_cut_short_changes_no_answer(world, index, kept):
     assert answers(world) == expected
 
 
+def test_a_pattern_finds_an_entry_whose_row_is_no_longer_text(world, index):
+    with closing(sqlite3.connect(index)) as db, db:
+        assert db.execute("UPDATE entries SET text = CAST(x'ff' AS TEXT) WHERE text LIKE '%step 7'").rowcount == 1
+    assert world.found("step 7$", regex=True) == ["Tuned the parser, step 7"]
+
+
 def program_with(setup):
     """The program, with some lines of Python run before it starts."""
     return [*PROGRAM[:-1], PROGRAM[-1].replace("vardemem.launch()", f"exec({setup!r}); vardemem.launch()")]
