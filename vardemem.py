@@ -6209,8 +6209,9 @@ class Ranking:
     def add_complete_matches(self, scores: dict[int, float], matches: Callable[[str], list[int]]) -> None:
         """An entry that has all of a few common words must not be lost when some are left unread."""
         rarest = list(self.weights)[:SHORT_QUERY]
+        whole_weight = sum(self.weights.values())
         for n in matches(" AND ".join(f"({term.match})" for term in rarest)):
-            scores[n] = scores.get(n, 0) + sum(self.weights.values())
+            scores[n] = scores.get(n, 0) + whole_weight
 
     def candidates(self, matches: Callable[[str], list[int]], length: int) -> tuple[dict[int, float], bool]:
         """A rough score for the entries that match, and whether some were passed over. A term counts its weight,
@@ -6654,8 +6655,10 @@ def may_outdate(later: Entry, entry: Entry) -> bool:
 
 def later_rivals(entry: Entry, others: list[Hit], query: Query) -> list[Entry]:
     """The other hits that may outdate an entry, and have the same two or more of a short query's words."""
+    if not query.is_short:
+        return []
     shared = key_words(headline(entry.text)).intersection(map(stem, query.words))
-    if len(shared) < 2 or not query.is_short:
+    if len(shared) < 2:
         return []
     later = [other.entry for other in others if may_outdate(other.entry, entry)]
     return [other for other in later if shared <= key_words(headline(other.text))]
