@@ -3183,7 +3183,7 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 14  # raise it whenever the schema or anything derived into it changes
+SCHEMA_VERSION = 16  # raise it whenever the schema or anything derived into it changes
 # An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
 # power of two the row numbers would collide in Python's sets.
 ROWS_PER_DAY = 4_194_319
