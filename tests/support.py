@@ -27,8 +27,12 @@ PROGRAM = [sys.executable, "-c", START]
 vardemem.replace_file(COMMAND, f'#!/bin/sh\nexec {shlex.join(PROGRAM)} "$@"\n', 0o755)
 
 
+TODAY = None  # conftest.py sets it for each test
+
+
 def days_ago(count):
-    return (datetime.datetime.now(datetime.timezone.utc).date() - datetime.timedelta(count)).isoformat()
+    assert TODAY, "Call days_ago inside a test. A date that is worked out at import is wrong once midnight has passed."
+    return (TODAY - datetime.timedelta(count)).isoformat()
 
 
 def block(**update):

@@ -200,7 +200,7 @@ def test_a_host_that_reads_only_text_is_told_of_an_unused_argument(world):
 
 
 @pytest.mark.parametrize("type", ["constraint", "preference"])
-@pytest.mark.parametrize("flag, value", [("supersedes", "NOSUCH"), ("date", days_ago(3)), ("link", "NOSUCH")])
+@pytest.mark.parametrize("flag, value", [("supersedes", "NOSUCH"), ("date", "2026-01-05"), ("link", "NOSUCH")])
 def test_adding_a_rule_with_a_flag_that_only_entries_have_is_refused(world, type, flag, value):
     with pytest.raises(vardemem.Refusal, match=flag):
         world.add("Be brief", type=type, **{flag: value})

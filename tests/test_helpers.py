@@ -87,7 +87,7 @@ def test_good_answers_are_written_with_their_route(diary, answer):
         ('print("I\'m sorry, I cannot summarize the parser")', "refusal"),
         (f"print({GOOD!r} + ' on port 808')", "names 808"),
         (f"print({GOOD!r} + ' a thousand times')", "names thousand"),
-        (f"print({GOOD!r} + ' on port {days_ago(75)[:4]}')", "names 20"),
+        (f"print({GOOD!r} + ' on port ' + re.search(r'(20..)-..-..', prompt)[1])", "names 20"),
         (f"print({GOOD!r} + ' in lexer.py')", "names lexer.py"),
         (f"print({GOOD!r} + ' with Redis')", "names Redis"),
         ("print('Various things happened over this period')", "too few"),

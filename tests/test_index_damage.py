@@ -13,13 +13,6 @@ from support import PROGRAM, days_ago
 import vardemem
 
 BLOCK = 4096
-READS = [
-    ("hello", {}),
-    ("recall", {"query": "parser"}),
-    ("recall", {"query": r"step \d", "regex": True}),
-    ("task list", {}),
-    ("show", {"what": days_ago(3)}),
-]
 SLOW_PATTERN = "(a+)+$"
 
 
@@ -36,7 +29,13 @@ def index(world):
 
 
 def answers(world):
-    return [world.do(name, **given) for name, given in READS]
+    return [
+        world.do("hello"),
+        world.do("recall", query="parser"),
+        world.do("recall", query=r"step \d", regex=True),
+        world.do("task list"),
+        world.do("show", what=days_ago(3)),
+    ]
 
 
 def damaged_copies(path, step):

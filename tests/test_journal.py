@@ -145,7 +145,7 @@ def test_no_command_changes_a_byte_of_the_journal(world):
     [
         (["add", " "], "no text"),
         (["add", "x", "--date", "2026-02-30"], "not a day"),
-        (["add", "x", "--date", days_ago(-365)], "future"),
+        (["add", "x", "--date", "2999-01-01"], "future"),
         (["add", "x", "--date", "03/04/2026"], "YYYY-MM-DD"),
         (["add", "x", "--importance", "0"], "1 to 5"),
         (["add", "x", "--type", "task"], "Use one of"),

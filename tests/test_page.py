@@ -104,7 +104,7 @@ def test_a_stand_in_has_the_headlines_that_set_its_days_apart_and_no_address(wor
         for text in texts
     )
     lines = world.do("read")["lines"]
-    stand_ins = [line["text"] for line in lines if not line["written"]]
+    stand_ins = [line["text"] for line in lines if line["days"] > 2]  # two days leave room for a routine headline
     assert len(stand_ins) > 20
     assert [text for text in stand_ins if "health" in text or "Next" in text or "Shipped" not in text] == []
     assert not any("example.com" in line["text"] for line in lines)
@@ -203,9 +203,10 @@ def test_the_same_note_twice_in_a_day_is_told(world, shared):
     assert f"It repeats {first}" in world.do("add", text="Deployed\nAll went well")["notices"][0]
 
 
-@pytest.mark.parametrize("date", [days_ago(0), days_ago(3)])
+@pytest.mark.parametrize("age", [0, 3])
 @pytest.mark.parametrize("way", ["forgotten", "superseded", "imported and taken back"])
-def test_a_note_does_not_repeat_one_that_no_longer_counts(world, date, way):
+def test_a_note_does_not_repeat_one_that_no_longer_counts(world, age, way):
+    date = days_ago(age)
     if way == "forgotten":
         world.do("forget", range=world.add("Deployed", date=date))
     elif way == "superseded":

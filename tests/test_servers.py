@@ -10,39 +10,41 @@ from support import block, days_ago
 
 import vardemem
 
-STEPS = [
-    ("add", {"text": "Port 80 \u2028 记忆", "tags": "web,db", "type": "fact"}),
-    ("roll", {"range": days_ago(0), "text": "A day"}),
-    ("read", {"budget": 12}),
-    ("forget", {"range": days_ago(0)}),
-    ("due", {}),
-    ("task add", {"title": "Ship", "priority": "high"}),
-    ("task update", {"id": "TASK-001", "assignee": "sam"}),
-    ("task block", {"id": "TASK-001", "reasoning": "legal"}),
-    ("task unblock", {"id": "TASK-001"}),
-    ("task start", {"id": "TASK-001"}),
-    ("task list", {"all": True}),
-    ("decision add", {"title": "Use Postgres", "tasks": "TASK-001"}),
-    ("task done", {"id": "TASK-001", "evidence": "ran a,b"}),
-    ("task show", {"id": "TASK-001"}),
-    ("task delete", {"id": "TASK-001"}),
-    ("finalize", {"reply": block(new_cycles=[{"name": "Spring", "goal": "Launch"}], changelog_append="Done")}),
-    ("cycle list", {}),
-    ("context set", {"context": "A shop", "current_state": "Open"}),
-    ("context show", {}),
-    ("rule propose", {"text": "Be brief", "confidence": 0.9}),
-    ("rule prefer", {"text": "Answer in Norwegian"}),
-    ("rule stats", {}),
-    ("message send", {"text": "Hello", "to": "bot"}),
-    ("message list", {}),
-    ("recall", {"query": "port", "constraints": True}),
-    ("rule list", {"pending": True}),
-    ("hello", {"tags": "web"}),
-    ("pack", {}),
-    ("message ack", {"id": "all"}),
-    ("show", {"what": days_ago(0)}),
-    ("export", {"since": days_ago(3)}),
-]
+
+def every_operation():
+    return [
+        ("add", {"text": "Port 80 \u2028 记忆", "tags": "web,db", "type": "fact"}),
+        ("roll", {"range": days_ago(0), "text": "A day"}),
+        ("read", {"budget": 12}),
+        ("forget", {"range": days_ago(0)}),
+        ("due", {}),
+        ("task add", {"title": "Ship", "priority": "high"}),
+        ("task update", {"id": "TASK-001", "assignee": "sam"}),
+        ("task block", {"id": "TASK-001", "reasoning": "legal"}),
+        ("task unblock", {"id": "TASK-001"}),
+        ("task start", {"id": "TASK-001"}),
+        ("task list", {"all": True}),
+        ("decision add", {"title": "Use Postgres", "tasks": "TASK-001"}),
+        ("task done", {"id": "TASK-001", "evidence": "ran a,b"}),
+        ("task show", {"id": "TASK-001"}),
+        ("task delete", {"id": "TASK-001"}),
+        ("finalize", {"reply": block(new_cycles=[{"name": "Spring", "goal": "Launch"}], changelog_append="Done")}),
+        ("cycle list", {}),
+        ("context set", {"context": "A shop", "current_state": "Open"}),
+        ("context show", {}),
+        ("rule propose", {"text": "Be brief", "confidence": 0.9}),
+        ("rule prefer", {"text": "Answer in Norwegian"}),
+        ("rule stats", {}),
+        ("message send", {"text": "Hello", "to": "bot"}),
+        ("message list", {}),
+        ("recall", {"query": "port", "constraints": True}),
+        ("rule list", {"pending": True}),
+        ("hello", {"tags": "web"}),
+        ("pack", {}),
+        ("message ack", {"id": "all"}),
+        ("show", {"what": days_ago(0)}),
+        ("export", {"since": days_ago(3)}),
+    ]
 
 
 def by_command_line(world, name, **given):
@@ -56,13 +58,13 @@ def by_command_line(world, name, **given):
 
 
 def test_every_operation_gives_the_same_data_on_every_surface(world, tmp_path):
-    assert {name for name, _ in STEPS} == set(vardemem.offered())
+    assert {name for name, _ in every_operation()} == set(vardemem.offered())
     worlds = [world.at(tmp_path / name).make_repository() for name in ("one", "two", "six")]
     for one in worlds:
         one.diary(100)
         one.env["VARDEMEM_AGENT"] = "bot"
     with Mcp(worlds[1].start("mcp")) as mcp, Http(worlds[2].start) as http:
-        for name, given in STEPS:
+        for name, given in every_operation():
             results = [by_command_line(worlds[0], name, **given), mcp.do(name, **given), http.do(name, **given)]
             varying = (
                 r"\b[0-9a-f]{12}\b|[0-9a-f]{8}\b|\d\d:\d\d(:\d\d(\.\d+)?)?"
