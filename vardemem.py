@@ -1216,19 +1216,6 @@ def is_program(path: str) -> bool:
     return os.path.isfile(path) or (WINDOWS and os.path.isfile(path + ".exe"))
 
 
-def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
-    """By a handle where that is possible, so that `stat` need not walk the whole path for each file. With ten years
-    of files that saves only 3% of a command, but without it `finalize` misses its target on a busy day."""
-    if WINDOWS:
-        yield from os.scandir(folder)
-        return
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield from os.scandir(handle)
-    finally:
-        os.close(handle)
-
-
 def sync_path(path: str) -> None:
     """Put a file or folder on the disk. Windows cannot for a folder. On macOS, fsync leaves it in the drive's cache."""
     if WINDOWS and os.path.isdir(path):
@@ -2949,7 +2936,7 @@ def searchable(text: str) -> str:
 def split_identifiers(text: str) -> str:
     """Follow each word in camel case with its parts. The tokenizer itself splits at _, - and /."""
     if not re.search(r"[A-Z](?:(?<=[a-z].)|[A-Z][a-z]{2})", text):
-        return text  # most texts have none, and this test is much quicker than the next
+        return text  # most texts have none; seeing that first saves a fifth of the first search after an import
     identifier = rf"(?<![^\W_])(?=[^\W_]*?(?:{HUMP}))[^\W_]+"
     return re.sub(identifier, lambda match: f"{match[0]} {re.sub(HUMP, ' ', match[0])}", text)
 
@@ -2989,7 +2976,7 @@ def stamp_files(folder: str) -> dict[str, int]:
     """A number for each file in a folder, which changes whenever the file does."""
     stamps = {}
     try:
-        for item in scan_folder(folder):
+        for item in os.scandir(folder):
             name = item.name
             if name[0] == ".":
                 continue
@@ -3183,10 +3170,8 @@ CREATE TABLE rules (path TEXT PRIMARY KEY, scope TEXT, rule TEXT) WITHOUT ROWID;
 CREATE TABLE unsearched (day INTEGER PRIMARY KEY, start INT);
 CREATE TABLE tally AS SELECT 0 AS entries, 0 AS characters;
 """
-SCHEMA_VERSION = 16  # raise it whenever the schema or anything derived into it changes
-# An entry's row number, `n`, is its day number times this, plus its position in the day. It is a prime, since with a
-# power of two the row numbers would collide in Python's sets.
-ROWS_PER_DAY = 4_194_319
+SCHEMA_VERSION = 17  # raise it whenever the schema or anything derived into it changes
+ROWS_PER_DAY = 10_000_000  # an entry's row number, `n`, is its day number times this, plus its position in the day
 UNSETTLED = -1  # the number of a task that has just been loaded, until `settle_numbers` gives it one
 NOT_SUPERSEDED = "NOT EXISTS (SELECT 1 FROM marks WHERE kind = 'supersedes' AND value = entries.id)"
 IS_IMPORTED = """instr(fields, '"import_ids": ')"""
@@ -3206,9 +3191,9 @@ def placeholders(values: Collection[object]) -> str:
 
 
 def of_type(*types: str) -> str:
-    """A condition on entries, spelt so that SQLite passes a note quickly, or else can use the partial index."""
+    """A condition on entries, spelt so that SQLite can use the index by type, which leaves out notes."""
     listed = f"type IN {sql_list(types)}"
-    return f"(type = 'note' OR {listed})" if "note" in types else f"{listed} AND type != 'note'"
+    return listed if "note" in types else f"{listed} AND type != 'note'"
 
 
 def rows_of_days(first: int, last: int) -> tuple[int, int]:
@@ -3244,6 +3229,12 @@ def entry_row(n: int, entry: Entry) -> tuple[object, ...]:
     return n, entry.id, entry.day, entry.time, entry.type, entry.instant, actor, entry_weight(entry), fields, entry.text
 
 
+def goes_newest_first(deadline: float) -> bool:
+    """Only indexing that may be cut short does. Rows that come in falling order leave SQLite's pages half empty, which
+    makes the index of 100,000 entries 85 MB and not 52."""
+    return deadline != float("inf")
+
+
 class FileChange(Record):
     folder: str
     name: str
@@ -3276,7 +3267,7 @@ class Loader:
             yield FileChange(folder, name, stamps.get(name), day_of_file(name) if in_journal else "")
 
     def load(self, scan: dict[str, dict[str, int]], deadline: float, progress: Progress) -> bool:
-        """Rules and summaries first, then the newest days. Returns whether all were loaded before the deadline."""
+        """Rules and summaries first, then the days. Returns whether all were loaded before the deadline."""
         by_day: dict[str, list[FileChange]] = {"": []}
         for folder, files in scan.items():
             for change in self.changes(folder, files):
@@ -3285,7 +3276,7 @@ class Loader:
         for change in by_day.pop(""):
             self.load_file(join_path(change.folder, change.name), change.stamp is not None)
         loaded = 0
-        for day in sorted(by_day, reverse=True):
+        for day in sorted(by_day, reverse=goes_newest_first(deadline)):
             self.note_files(by_day[day])
             self.load_day(day)
             loaded += 1
@@ -3554,13 +3545,13 @@ class IndexFile:
 
     def catch_up_search(self) -> None:
         """Bring the full-text table up to date. It is left until a search, so that no other command pays for it.
-        With a deadline the newest days go first, and a later call goes on from there."""
+        If the deadline stops it, a later call goes on from there."""
         if not self.value("SELECT 1 FROM unsearched UNION ALL SELECT 1 FROM tally WHERE NOT entries"):
             return
         deadline = max(self.deadline, time.monotonic() + LEAST_SEARCH_SECONDS)
         self.db.execute("BEGIN IMMEDIATE")
         self.make_search_table()
-        order = "ASC" if deadline == float("inf") else "DESC"  # SQLite takes rising row numbers more quickly
+        order = "DESC" if goes_newest_first(deadline) else "ASC"
         days = self.rows(f"SELECT day, start FROM unsearched ORDER BY day {order}")
         for done, (day, start) in enumerate(days, 1):
             if stopped_at := self.add_to_search(start, rows_of_days(day, day)[1], deadline):
@@ -3632,9 +3623,9 @@ class Activity(Record):
 class Days(Record):
     """All the days that the spine covers, in order."""
 
-    numbers: list[int]
-    digests: list[int]
-    stamps: list[int]  # change when a day's best headlines do
+    numbers: Sequence[int]
+    digests: Sequence[int]
+    stamps: Sequence[int]  # change when a day's best headlines do
 
     def within(self, span: str) -> range:
         """The positions of those in a span such as A..B."""
@@ -3804,9 +3795,8 @@ class Index(IndexFile):
         return [Activity(count, on_tasks, self.entries("n = ?", n)[0]) for count, on_tasks, n in rows]
 
     def days(self) -> Days:
-        """As three texts they take 3 ms less than ten years of rows."""
-        (columns,) = self.rows("SELECT group_concat(day), group_concat(digest), group_concat(stamp) FROM days")
-        return Days(*(json.loads(f"[{column or ''}]") for column in columns))
+        rows = self.rows("SELECT day, digest, stamp FROM days ORDER BY day")
+        return Days(*zip(*rows)) if rows else Days((), (), ())
 
     def day_lines(self, days: Iterable[int]) -> dict[int, str]:
         return dict(self.rows(f"SELECT day, line FROM day_lines WHERE day IN {sql_list(days)}"))
@@ -6426,7 +6416,8 @@ class Searcher:
         self.only, self.values = filters.on_search_table(index)
 
     def matches(self, expression: str) -> list[int]:
-        select = "SELECT group_concat(rowid) FROM search WHERE search MATCH ?"  # twice as quick as rows
+        """They come as one text, not as rows, which saves a tenth of a search for common words."""
+        select = "SELECT group_concat(rowid) FROM search WHERE search MATCH ?"
         listed = self.index.value(f"{select} AND {self.only}", expression, *self.values)
         rows: list[int] = json.loads(f"[{listed or ''}]")
         return rows
@@ -6479,7 +6470,6 @@ def exact_matches(index: Index, pattern: re.Pattern[str], filters: Filters, leng
             return True
 
     index.db.create_function("is_match", 1, is_match)
-    index.rows("PRAGMA cache_size = 16")  # pages; each is read only once, and reusing a few is quicker
     content = "CAST(ifnull(text, '') AS BLOB)"  # as text, it would end at a NUL
     query = f"SELECT n FROM entries WHERE is_match({content}) AND {filters.condition} ORDER BY n"
     too_slow = Refusal(f"The pattern took more than {PATTERN_SECONDS} s. Simplify it, or narrow it with --since.")
@@ -12943,7 +12933,7 @@ def hints_for(call: Call, occasion: Occasion, told: Told) -> list[Hint]:
 # `add`. So the file is compiled whole, and trimmed for each of the two, and Python's cache of it becomes a few lines
 # that choose. Python still checks that cache against the source, so any change to this file undoes it all.
 
-QUICK_OPERATIONS = ("hello", "add", "recall", "finalize")  # each is the name of a command, and of its function
+QUICK_OPERATIONS = ("hello", "add", "recall", "pack", "finalize")  # each names a command and its function
 CACHE_HEADER_BYTES = 16  # they say which Python and which state of the source the cache is for (PEP 552)
 CHOOSER = """
 import gc, marshal, os, sys
@@ -15571,7 +15561,7 @@ def split_command(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def build_parser(one: Operation) -> argparse.ArgumentParser:
-    """A parser for this command alone. With a fixed width for its help, argparse need not import shutil (4 ms)."""
+    """A parser for this command alone."""
     import argparse
 
     class Parser(argparse.ArgumentParser):

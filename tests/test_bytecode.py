@@ -22,7 +22,7 @@ OPERATION_HELP = vardemem.OPERATIONS["export"].help.encode()
 ENTRY_POINT = "import sys\nfrom vardemem import launch\nsys.exit(launch())\n"  # as pip writes it
 SAY_WHAT_IS_LOADED = "import vardemem\nprint(len(vardemem.OPERATIONS))\n"
 ALL = len(vardemem.OPERATIONS)
-QUICK = {"hello", "recall", "finalize", "add", "rule propose"}  # `add` calls the last
+QUICK = {"hello", "recall", "pack", "finalize", "add", "rule propose"}  # `add` calls the last
 
 
 def globals_read(code):

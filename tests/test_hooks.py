@@ -320,6 +320,21 @@ def test_a_start_that_runs_out_of_time_says_so_and_the_index_is_finished_later(w
     assert "100 days" in world.page()
 
 
+def test_with_no_deadline_the_index_is_smaller_and_gives_the_same_page(world):
+    world.diary(100, "Day {}\n" + "of the work " * 60)
+    world.do("forget", range=world.add("Taken back", date=days_ago(50)))
+    world.add("Corrected", supersedes=world.add("Wrong", date=days_ago(60)))
+    pages, sizes = [], []
+    for deadline in (float("inf"), time.monotonic() + 600):
+        call = world.call()
+        call.memory.delete_index()
+        call.memory.deadline = deadline
+        pages.append(vardemem.OPERATIONS["hello"].run(call, {})["text"])
+        sizes.append((world.store / "local/index.sqlite").stat().st_size)
+    assert pages[0] == pages[1]
+    assert sizes[0] < sizes[1] * 0.9
+
+
 @pytest.mark.long
 def test_an_odd_path_a_bare_environment_and_a_deleted_script(world):
     tools = world.home / "Jo O'Neil/my tools"
