@@ -3488,6 +3488,7 @@ class IndexFile:
         in_place = on_disk and os.access(self.store.local.folder, os.W_OK)
         self.db = sqlite3.connect(self.path if in_place else ":memory:", timeout=patience, isolation_level=None)
         self.db.execute("PRAGMA synchronous = OFF")
+        self.db.execute("PRAGMA secure_delete = ON")  # a row may be loaded before the entry that redacts it
         if on_disk and not in_place:
             self.copy_from_disk(patience)
         inode = os.stat(self.path).st_ino if on_disk else 0

@@ -1,6 +1,7 @@
 """Redaction removes an entry's words from all that vardemem keeps, or names each place that still has them."""
 
 import shutil
+import sqlite3
 
 import pytest
 from stand_in import Session
@@ -151,6 +152,24 @@ def test_restore_does_not_bring_back_what_was_redacted(world):
     world.do("restore")
     assert world.texts(id) == ["[redacted]"]
     assert files_with(world) == []
+
+
+def test_a_text_that_git_brings_back_leaves_no_trace_in_a_new_index(world, monkeypatch):
+    real_connect = sqlite3.connect
+
+    def connect_as_most_builds_do(*given, **options):
+        db = real_connect(*given, **options)
+        db.execute("PRAGMA secure_delete = OFF")  # Debian's has it on
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", connect_as_most_builds_do)
+    id = world.add("Notes\n" + f"{PRIVATE}\n" * 900, date=days_ago(3))
+    ((path, before),) = world.journal().items()
+    redact(world, id)
+    path.write_bytes(before)
+    world.call().memory.delete_index()
+    assert world.texts(id) == ["[redacted]"]
+    assert files_with(world) == [path]
 
 
 def test_what_the_hooks_kept_of_a_session_loses_the_words(world):
