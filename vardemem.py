@@ -13052,10 +13052,14 @@ def launcher_path(call: Call) -> str:
     return join_path(folder, "vardemem")
 
 
+def spare_path(launcher: str) -> str:
+    return join_path(os.path.dirname(launcher), "spare", "vardemem.py")
+
+
 def spare_warnings(launcher: str) -> list[str]:
     link = launcher + ".py"
     is_broken = os.path.islink(link) and not os.path.exists(link)
-    if not (is_broken or absolute_path(__file__) == os.path.dirname(launcher) + "/spare/vardemem.py"):
+    if not (is_broken or absolute_path(__file__) == spare_path(launcher)):
         return []
     return [
         f"vardemem is gone from {real_path(link) if is_broken else 'its place'}, so a spare copy is running. "
@@ -13072,7 +13076,7 @@ def cmd_launcher(paths: dict[str, str], home: str) -> str:
 
 def is_launcher_current(path: str) -> bool:
     """The spare copy has the time of the file that it was made from."""
-    spare = join_path(os.path.dirname(path), "spare", "vardemem.py")
+    spare = spare_path(path)
     if not (os.path.exists(path) and os.path.exists(spare)):
         return False
     return os.stat(spare).st_mtime_ns == os.stat(__file__).st_mtime_ns
@@ -13085,7 +13089,7 @@ def make_launcher(call: Call) -> None:
 
     path = launcher_path(call)
     folder = os.path.dirname(path)
-    spare = join_path(folder, "spare", "vardemem.py")
+    spare = spare_path(path)
     changed = os.stat(__file__).st_mtime_ns
     make_private_folder(folder)
     if not WINDOWS:
@@ -13095,7 +13099,7 @@ def make_launcher(call: Call) -> None:
     os.utime(spare, ns=(changed, changed))
     words = {
         "folder": os.path.dirname(real_path(__file__)) if WINDOWS else folder,
-        "spare": folder + "/spare",
+        "spare": os.path.dirname(spare),
         "python": slashed(sys.executable),
         "base": real_path(sys.executable),
     }
