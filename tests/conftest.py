@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     in_process.WANTED = item.config.getoption("in_process") and not item.get_closest_marker("processes")
     keep_clear_of_midnight()
-    support.TODAY = datetime.date.today()
+    support.TODAY = datetime.datetime.now(datetime.timezone.utc).date()
 
 
 def keep_clear_of_midnight():
